@@ -1,0 +1,30 @@
+import os
+import tempfile
+from pathlib import Path
+
+import pytest
+
+
+def pytest_configure(config):
+    # Not a fixture, since a module may compile kernels while it is being collected.
+    if "LAMINA_CACHE_DIR" not in os.environ:
+        folder = tempfile.TemporaryDirectory(prefix="lamina-cache-", ignore_cleanup_errors=True)
+        config.add_cleanup(folder.cleanup)
+        os.environ["LAMINA_CACHE_DIR"] = folder.name
+
+
+@pytest.fixture(scope="session")
+def shared_data() -> Path:
+    """Vocabularies, templates and texts that are too large for the repo."""
+    if not (folder := os.environ.get("LAMINA_TEST_DATA")):
+        pytest.skip("LAMINA_TEST_DATA is not set")
+    return Path(folder)
+
+
+@pytest.fixture(scope="session")
+def smol_folder() -> Path:
+    """SmolLM2-135M-Instruct as safetensors, for tests marked `hub`."""
+    from huggingface_hub import snapshot_download
+
+    patterns = ["*.json", "merges.txt", "model.safetensors"]
+    return Path(snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=patterns))
