@@ -11,7 +11,7 @@ from jinja2.runtime import Context
 from jinja2.sandbox import ImmutableSandboxedEnvironment, SecurityError
 from jinja2.visitor import NodeTransformer
 
-MAX_SECONDS = 3.0  # of this thread's CPU time, so that a busy machine does not fail a sound template
+MAX_SECONDS = 10.0  # of this thread's CPU time, so that a busy machine does not fail a sound template
 MAX_CHARACTERS = 2**25
 _MAX_BITS = 2**12
 _ITEM_CHARACTERS = 32  # what an entry of a list or dict counts as
