@@ -112,7 +112,8 @@ class _Reader(gguf.GGUFReader):
         self.file.require(offset + count * _LENGTH.size, "the metadata")
         strings = []
         for _ in range(count):
-            if offset > last or (size := unpack(contents, offset)[0]) > min(last - offset, MAX_STRING_BYTES):
+            size = unpack(contents, offset)[0] if offset <= last else 0
+            if size > MAX_STRING_BYTES or offset + size > last:
                 self._get_str(offset)  # raises, with the cause
             start = offset + 8
             offset = start + size
@@ -150,6 +151,6 @@ class _Reader(gguf.GGUFReader):
         block = gguf.GGML_QUANT_SIZES[type][0]
         if shape[-1] % block:
             raise self.file.error(
-                f"tensor {name} has rows of {shape[-1]}, which is no multiple of {type.name}'s block of {block}"
+                f"tensor {name} has rows of {shape[-1]}, no multiple of {type.name}'s block of {block}"
             )
         return MappedTensor(name, type, shape, self.file, self.data_start + offset)

@@ -1,27 +1,70 @@
 """From what the user typed to a checkpoint."""
 
 import os
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from lamina.errors import LaminaError
 from lamina.loading.checkpoint import Checkpoint
-from lamina.loading.listing import choose_gguf
+from lamina.loading.listing import choose_gguf, has_safetensors
 from lamina.loading.overrides import apply_overrides
 from lamina.loading.quantize import quantize_matrices, writable_type
+from lamina.loading.settings import file_error
 from lamina.loading.split import open_gguf
+
+_WORD = r"\w+(?:(?:[.-]|\.-|-\.)\w+)*"  # the hub forbids ".." and "--"
+_REPO = re.compile(rf"(?P<owner>{_WORD})/{_WORD}(?P<tag>:.+)?", re.ASCII)
+_FILE_SUFFIXES = (".gguf", ".safetensors")
 
 
 def open_checkpoint(
     source: str | os.PathLike[str], *, quantize: str | None = None, overrides: Mapping[str, Any] | None = None
 ) -> Checkpoint:
+    """Open a GGUF file, a folder, `org/repo` or `org/repo:tag`. Matrices are read only when asked for."""
+    if not isinstance(source, str | os.PathLike) or source == "":
+        raise LaminaError(f"a model is a path or a hub repo, not {source!r:.60}")
     type = None if quantize is None else writable_type(quantize)
-    path = Path(source).expanduser()
-    if path.is_dir():
-        path /= choose_gguf(str(path), [file.name for file in path.iterdir()])[0]
-    checkpoint = open_gguf(path)
+    try:
+        if isinstance(source, str) and _names_repo(source):
+            from lamina.loading.hub import download  # slow to import
+
+            checkpoint = _open_path(download(source))
+            checkpoint.name = source
+        else:
+            checkpoint = _open_path(Path(os.path.expanduser(source)))  # noqa: PTH111 (Path's raises on ~typo)
+    except OSError as error:
+        raise file_error(source, f"cannot read it: {error.strerror or error}") from error
     if type is not None:
         quantize_matrices(checkpoint, type)
     if overrides:
         apply_overrides(checkpoint, overrides)
     return checkpoint
+
+
+def _names_repo(source: str) -> bool:
+    """False for whatever looks like a path, so that a typing mistake does not reach the network."""
+    match = _REPO.fullmatch(source)
+    if match is None or Path(source).exists():
+        return False
+    return bool(match["tag"]) or not (
+        source.lower().endswith(_FILE_SUFFIXES) or Path(match["owner"]).is_dir()
+    )
+
+
+def _open_path(path: Path) -> Checkpoint:
+    if not path.exists() and path.suffix.lower() not in _FILE_SUFFIXES:
+        raise file_error(
+            path, "the file or folder is missing; a hub repo is written org/repo or org/repo:Q4_K_M"
+        )
+    if path.is_file() and path.suffix == ".safetensors":
+        raise file_error(path, "safetensors need their config.json: give the folder instead")
+    if not path.is_dir():
+        return open_gguf(path)
+    files = [file.name for file in path.iterdir()]
+    if has_safetensors(files):
+        from lamina.loading.transformers.folder import open_folder  # GGUF files need none of it
+
+        return open_folder(path)
+    return open_gguf(path / choose_gguf(str(path), files)[0])

@@ -73,3 +73,20 @@ class MappedTensor(Tensor):
 
     def _extent(self, rows: range) -> tuple[int, int]:
         return self.offset + rows.start * self.row_bytes, len(rows) * self.row_bytes
+
+
+@dataclass(frozen=True, eq=False)
+class Vector(Tensor):
+    """A small F32 tensor that was computed at load."""
+
+    values: np.ndarray = field(repr=False)
+
+    @classmethod
+    def of(cls, name: str, values: np.ndarray) -> "Vector":
+        return cls(name, GGMLQuantizationType.F32, values.shape, values.astype(np.float32))
+
+    def read_rows(self, rows: range) -> np.ndarray:
+        return self.values.view(np.uint8)[None].copy()
+
+    def release_rows(self, rows: range) -> None:
+        pass

@@ -1,0 +1,1 @@
+"""A folder in transformers' layout, presented as the GGUF file that llama.cpp's converter would write."""
