@@ -1,0 +1,80 @@
+"""Ops that work on each row apart, in float32, with the same bits however many rows there are."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from lamina_ops.backend import Backend, dispatch
+from lamina_ops.rowwise import cpu, xla
+
+
+def _floats(array: jax.Array, *shape: int) -> jax.Array:
+    """Kernels trust their shapes, so each operand is given the one that they expect, or refused."""
+    return jnp.broadcast_to(array.astype(jnp.float32), shape)
+
+
+@functools.partial(jax.jit, static_argnames=("epsilon", "backend"))
+def rms_norm(
+    x: Float[Array, "rows width"],
+    weight: Float[Array, " width"],
+    epsilon: float,
+    backend: Backend,
+    live: Int[Array, ""] | None = None,
+) -> Float[Array, "rows width"]:
+    rows, width = x.shape
+    reference, kernel = (functools.partial(form.rms_norm, epsilon=epsilon) for form in (xla, cpu))
+    return dispatch(backend, reference, kernel, live, _floats(x, rows, width), _floats(weight, width))
+
+
+@functools.partial(jax.jit, static_argnames="backend")
+def swiglu(
+    gate: Float[Array, "rows width"],
+    up: Float[Array, "rows width"],
+    backend: Backend,
+    live: Int[Array, ""] | None = None,
+) -> Float[Array, "rows width"]:
+    """`silu(gate) * up`."""
+    rows, width = gate.shape
+    return dispatch(backend, xla.swiglu, cpu.swiglu, live, _floats(gate, rows, width), _floats(up, rows, width))
+
+
+@functools.partial(jax.jit, static_argnames="backend")
+def rotate(
+    xs: tuple[Float[Array, "rows _ size"], ...],
+    cos: Float[Array, "rows size"],
+    sin: Float[Array, "rows size"],
+    backend: Backend,
+    live: Int[Array, ""] | None = None,
+) -> tuple[Float[Array, "rows _ size"], ...]:
+    """`x * cos + partner * sin` for each head of each array. Dimensions 0 and 1 are partners, and so on."""
+    rows, size = cos.shape
+    xs = tuple(_floats(x, rows, x.shape[1], size) for x in xs)
+    return dispatch(backend, xla.rotate, cpu.rotate, live, xs, _floats(cos, rows, size), _floats(sin, rows, size))
+
+
+@functools.partial(jax.jit, static_argnames="backend")
+def softmax_summary(
+    logits: Float[Array, "rows width"], backend: Backend, live: Int[Array, ""] | None = None
+) -> tuple[Int[Array, " rows"], Float[Array, " rows"]]:
+    """Each row's first largest entry, and its log-sum-exp, which is NaN if the row holds NaN or +inf."""
+    rows, width = logits.shape
+    return dispatch(backend, xla.softmax_summary, cpu.softmax_summary, live, _floats(logits, rows, width))
+
+
+@functools.partial(jax.jit, static_argnames="backend")
+def cutoff(
+    scores: Float[Array, "rows width"],
+    weights: Float[Array, "rows width"],
+    share: Float[Array, " rows"],
+    backend: Backend,
+    live: Int[Array, ""] | None = None,
+) -> Float[Array, " rows"]:
+    """The highest score such that the entries at or above it hold `share`, in (0, 1], of the row's weight.
+
+    It bisects on the score's bits, so nothing is sorted.
+    """
+    rows, width = weights.shape
+    arrays = _floats(scores, rows, width), _floats(weights, rows, width), _floats(share, rows)
+    return dispatch(backend, xla.cutoff, cpu.cutoff, live, *jax.lax.stop_gradient(arrays))
