@@ -8,6 +8,10 @@ import numpy as np
 from lamina.errors import LaminaError
 from lamina.loading.settings import file_error
 
+# One page fault may map this much around it, so a read brings back its released neighbours. They are
+# released again with it, at no cost but a soft fault if they are still in use.
+_FAULT_BYTES = 2 << 20
+
 
 class MappedFile:
     def __init__(self, path: Path) -> None:
@@ -42,7 +46,6 @@ class MappedFile:
         return np.frombuffer(self.contents, np.uint8, size, offset)
 
     def release(self, offset: int, size: int) -> None:
-        # A page shared with a neighbour goes too, and comes back from the page cache if it is read again.
         if hasattr(mmap, "MADV_DONTNEED"):
-            lead = offset % mmap.PAGESIZE
-            self.contents.madvise(mmap.MADV_DONTNEED, offset - lead, size + lead)
+            start, end = offset - offset % _FAULT_BYTES, offset + size + -(offset + size) % _FAULT_BYTES
+            self.contents.madvise(mmap.MADV_DONTNEED, start, end - start)

@@ -55,14 +55,13 @@ def _translate(folder: Path, config: Settings) -> dict[str, Any]:
     if keys[_Keys.MODEL] == "llama":
         keys[_Keys.ADD_PREFIX] = options.setting("add_prefix_space", bool, keys[_Keys.ADD_PREFIX])
 
-    special_ids = _special_ids(vocabulary.tokens, options, config)
+    keys |= _special_ids(vocabulary.tokens, options, config)
     generation = read_json(folder / "generation_config.json", optional=True)
     return {
         **keys,
         _Keys.LIST: vocabulary.tokens,
         _Keys.TOKEN_TYPE: vocabulary.types,
-        **special_ids,
-        **_end_ids(special_ids.get(_Keys.EOS_ID), generation, config),
+        **_end_ids(keys.get(_Keys.EOS_ID), generation, config),
         **_framing(tokenizer, options),
         **_chat_templates(folder, options),
     }

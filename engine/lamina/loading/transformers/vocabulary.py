@@ -74,7 +74,9 @@ def read_sentencepiece(path: Path, vocabulary: Vocabulary) -> dict[str, Any]:
         raise file.error("only SentencePiece models of the type BPE, with no normalization, are supported")
     for index, piece in enumerate(model.pieces):
         vocabulary.put(index, piece.piece, piece.type, piece.score)  # GGUF numbers the types alike
-    return _sentencepiece_keys(vocabulary, model.normalizer_spec.add_dummy_prefix)
+    ids = {_Keys.BOS_ID: model.trainer_spec.bos_id, _Keys.EOS_ID: model.trainer_spec.eos_id}
+    keys = _sentencepiece_keys(vocabulary, model.normalizer_spec.add_dummy_prefix)
+    return keys | {key: index for key, index in ids.items() if index >= 0}
 
 
 def read_converted_sentencepiece(tokenizer: Settings, vocabulary: Vocabulary) -> dict[str, Any]:

@@ -1,0 +1,67 @@
+"""A safetensors folder gives what llama.cpp's converter writes for it."""
+
+import importlib.util
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import gguf
+import numpy as np
+import pytest
+import sentencepiece
+
+from lamina.loading import open_checkpoint
+
+pytestmark = pytest.mark.oracle
+
+
+@pytest.fixture
+def compare(tmp_path):
+    if "LLAMA_CPP_SOURCE" not in os.environ or not importlib.util.find_spec("torch"):
+        pytest.skip("needs torch, and LLAMA_CPP_SOURCE set to the folder of convert_hf_to_gguf.py")
+
+    def compare(folder, type):
+        script, path = (
+            Path(os.environ["LLAMA_CPP_SOURCE"], "convert_hf_to_gguf.py"),
+            tmp_path / "converted.gguf",
+        )
+        subprocess.run([sys.executable, script, folder, "--outfile", path, "--outtype", type], check=True)
+        ours, theirs = open_checkpoint(folder, quantize=type), open_checkpoint(path)
+        for key, value in theirs.metadata.items():
+            # clean_spaces asks for a lossy tidying of decoded text, which Lamina never does.
+            if key.startswith(("llama.", "tokenizer.")) and key != "tokenizer.ggml.clean_spaces":
+                assert ours.metadata.get(key) == value, key
+        assert ours.tensors.keys() == theirs.tensors.keys()
+        for name, expected in theirs.tensors.items():
+            found = ours.tensors[name]
+            assert (found.type, found.shape) == (expected.type, expected.shape), name
+            if name == "rope_freqs.weight":  # the converter computes them in float32
+                np.testing.assert_allclose(
+                    *(gguf.dequantize(t.read(), t.type) for t in (found, expected)), 1e-6
+                )
+            else:
+                assert found.read().tobytes() == expected.read().tobytes(), name
+
+    return compare
+
+
+@pytest.mark.parametrize("type", ["bf16", "q8_0"])
+def test_smol(compare, smol_folder, type):
+    compare(smol_folder, type)
+
+
+@pytest.mark.parametrize("variant", ["biases", "linear", "yarn", "llama3"])
+def test_tiny_with_sentencepiece(compare, make_folder, variant):
+    added = {"1": {"content": "<s>", "special": True}, "120": {"content": "<|end|>", "special": False}}
+    options = {"added_tokens_decoder": added, "add_bos_token": True, "chat_template": "{{ messages }}"}
+    folder = make_folder(variant, {"tokenizer_config.json": options}, bos_token_id=1, eos_token_id=2)
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(Path(__file__).read_text().splitlines()),
+        model_prefix=folder / "tokenizer",
+        model_type="bpe",
+        vocab_size=120,
+        normalization_rule_name="identity",
+        minloglevel=2,
+    )
+    compare(folder, "f16")
