@@ -4,7 +4,7 @@ Each op has a reference in plain JAX and tuned forms that `Backend` chooses betw
 vmapped and differentiated. Where an op takes `live`, only that many rows of its result are defined.
 """
 
-from lamina_ops.attention.api import paged_attention
+from lamina_ops.attention.api import causal_attention, paged_attention
 from lamina_ops.attention.pages import PAGE_SIZE, KeyValuePages, Placement
 from lamina_ops.backend import Backend, implementations
 from lamina_ops.matmul.api import matmul, matmuls
@@ -19,6 +19,7 @@ __all__ = [
     "KeyValuePages",
     "Placement",
     "QuantizedMatrix",
+    "causal_attention",
     "cutoff",
     "implementations",
     "matmul",

@@ -1,4 +1,5 @@
 import functools
+import math
 
 import jax
 import jax.numpy as jnp
@@ -7,6 +8,7 @@ from jaxtyping import Array, Float, Int
 from lamina_ops.attention import cpu, xla
 from lamina_ops.attention.pages import PAGE_SIZE, KeyValuePages, Placement
 from lamina_ops.backend import Backend, dispatch
+from lamina_ops.native.launch import Cpu
 
 NO_WINDOW = 2**31 - 1
 
@@ -46,3 +48,25 @@ def paged_attention(
     reference = functools.partial(xla.paged_attention, scale=scale, window=span, exact=exact)
     kernel = functools.partial(cpu.paged_attention, scale=scale, window=span)
     return dispatch(backend, reference, kernel, live, *(x.astype(jnp.float32) for x in (q, k, v)), pages, placement)
+
+
+@functools.partial(jax.jit, static_argnames=("backend", "scale", "window"))
+def causal_attention(
+    q: Float[Array, "rows heads key_size"],
+    k: Float[Array, "rows kv_heads key_size"],
+    v: Float[Array, "rows kv_heads value_size"],
+    backend: Backend,
+    scale: float,
+    window: int | None = None,
+) -> Float[Array, "rows heads value_size"]:
+    """Attention within one whole sequence, with no cache to keep. Keys and values stay in float32."""
+
+    def kernel(device: Cpu, live: jax.Array, q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
+        slots, count = jnp.arange(len(q)), math.ceil(len(q) / PAGE_SIZE)
+        pages = KeyValuePages.empty(count, *k.shape[1:], v.shape[-1], jnp.float32)
+        return paged_attention(q, k, v, pages, Placement(0 * slots, slots, jnp.arange(count)[None]), backend, scale, window)[0]
+
+    reference = functools.partial(
+        xla.causal_attention, scale=scale, window=window or NO_WINDOW, exact=backend.precision == "exact"
+    )
+    return dispatch(backend, reference, kernel, None, *(x.astype(jnp.float32) for x in (q, k, v)))

@@ -59,3 +59,14 @@ def paged_attention(
     grouped = scale * q.reshape(len(q), k.shape[1], -1, q.shape[-1])
     mixed = by_tiles(attend, ROWS_PER_TILE, grouped, placement.sequences, placement.slots)
     return mixed.reshape(*q.shape[:2], -1), pages
+
+
+def causal_attention(
+    q: jax.Array, k: jax.Array, v: jax.Array, *, scale: float, window: int, exact: bool
+) -> jax.Array:
+    """With the whole score matrix at once, which is the cheapest form to differentiate."""
+    age, precision = jnp.arange(len(q))[:, None] - jnp.arange(len(q)), "highest" if exact else None
+    grouped = scale * q.reshape(len(q), k.shape[1], -1, q.shape[-1])
+    scores = jnp.einsum("thgd,shd->hgts", grouped, k, precision=precision)
+    weights = jax.nn.softmax(scores, where=(age >= 0) & (age < window))
+    return jnp.einsum("hgts,shd->thgd", weights, v, precision=precision).reshape(*q.shape[:2], -1)

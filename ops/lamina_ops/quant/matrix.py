@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from typing import Any
 
 import gguf
 import jax
@@ -14,7 +15,6 @@ from lamina_ops.quant.formats import FORMATS, Format
 from lamina_ops.quant.repack import repack
 
 TILE = 16  # rows whose words are interleaved, so that a vector holds one word of each
-CHUNK_BYTES = 1 << 19  # repacked at a time, to stay in the processor's cache
 
 
 @jax.tree_util.register_dataclass
@@ -27,24 +27,29 @@ class QuantizedMatrix:
     padding: tuple[int, int] = dataclasses.field(metadata={"static": True})  # rows and columns of zeros
 
     @classmethod
-    def from_gguf(
-        cls, rows: np.ndarray, type: gguf.GGMLQuantizationType, out: np.ndarray | None = None
-    ) -> "QuantizedMatrix":
-        """From uint8[rows, bytes] of GGUF blocks. On the CPU it lives in `out`, zeroed bytes, if given."""
-        format, (_, columns) = FORMATS[type.name], gguf.quant_shape_from_byte_shape(rows.shape, type)
-        shape = cls.words_shape(format, len(rows), columns)
-        words = np.zeros(shape, np.uint32) if out is None else out.view(np.uint32).reshape(shape)
-        step = max(1, CHUNK_BYTES // (TILE * rows.shape[1]))
-        for tile in range(0, len(words), step):
-            chunk = repack(rows[tile * TILE : (tile + step) * TILE], type)
-            if missing := -len(chunk) % TILE:
-                chunk = np.pad(chunk, ((0, missing), (0, 0), (0, 0)))
-            words[tile : tile + step] = np.moveaxis(chunk.reshape(-1, TILE, *shape[1:3]), 1, -1)
-        return cls(jax.device_put(words, may_alias=True), format, (-len(rows) % TILE, -columns % format.columns))
+    def from_gguf(cls, rows: np.ndarray, type: gguf.GGMLQuantizationType) -> "QuantizedMatrix":
+        """From uint8[rows, bytes] of GGUF blocks."""
+        matrix = cls.abstract(FORMATS[type.name], *gguf.quant_shape_from_byte_shape(rows.shape, type))
+        words = np.zeros(matrix.words.shape, np.uint32)
+        cls.write_rows(words, 0, rows, type)
+        return dataclasses.replace(matrix, words=jnp.asarray(words))
+
+    @classmethod
+    def abstract(cls, format: Format, rows: int, columns: int) -> "QuantizedMatrix":
+        """One with a shape and no data."""
+        shape = math.ceil(rows / TILE), math.ceil(columns / format.columns), format.words, TILE
+        words: Any = jax.ShapeDtypeStruct(shape, np.uint32)
+        return cls(words, format, (-rows % TILE, -columns % format.columns))
 
     @staticmethod
-    def words_shape(format: Format, rows: int, columns: int) -> tuple[int, int, int, int]:
-        return math.ceil(rows / TILE), math.ceil(columns / format.columns), format.words, TILE
+    def write_rows(words: np.ndarray, first: int, rows: np.ndarray, type: gguf.GGMLQuantizationType) -> None:
+        """Put GGUF's rows in their place, from row `first` on, in what will be a matrix's `words`."""
+        by_row, blocks = np.moveaxis(words, -1, 1), repack(rows, type)
+        head = min(-first % TILE, len(blocks))  # rows before the first whole tile
+        tile, (whole, tail) = math.ceil(first / TILE), divmod(len(blocks) - head, TILE)
+        by_row[first // TILE, first % TILE :][:head] = blocks[:head]
+        by_row[tile : tile + whole] = blocks[head : head + whole * TILE].reshape(whole, *by_row.shape[1:])
+        by_row[tile + whole : tile + whole + 1, :tail] = blocks[len(blocks) - tail :]
 
     @property
     def shape(self) -> tuple[int, int]:

@@ -1,0 +1,31 @@
+"""The pure layer under `LLM`, to jit, vmap, differentiate and shard."""
+
+import os
+from typing import Any
+
+from lamina.models.decoder import Cache, Decoder
+from lamina.runtime.batch import MicroBatch, Run
+from lamina.runtime.sampling import Sampling, request_key, sample
+from lamina.runtime.setup import Setup
+from lamina.runtime.step import Outputs, forward, step
+from lamina_ops import PAGE_SIZE
+
+__all__ = [
+    "PAGE_SIZE",
+    "Cache",
+    "Decoder",
+    "MicroBatch",
+    "Outputs",
+    "Run",
+    "Sampling",
+    "forward",
+    "load_model",
+    "request_key",
+    "sample",
+    "step",
+]
+
+
+def load_model(source: str | os.PathLike[str], **options: Any) -> Decoder:
+    """The weights alone, with no tokenizer, cache or scheduler. It takes the arguments of `lamina.load`."""
+    return Setup.open(source, options).load_weights()

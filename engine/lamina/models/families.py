@@ -1,0 +1,18 @@
+"""The registry of families, by GGUF's name for the architecture."""
+
+from lamina.models import llama
+from lamina.models.blueprint import Blueprint
+from lamina.models.decoder import Decoder
+from lamina_ops import Backend
+
+FAMILIES = {"llama": llama.build}
+
+
+def outline(blueprint: Blueprint, backend: Backend) -> Decoder:
+    """The model, checked against the file, with stand-ins for its weights."""
+    if blueprint.architecture not in FAMILIES:
+        known = ", ".join(FAMILIES)
+        raise blueprint.error(f"unknown architecture {blueprint.architecture!r}; Lamina runs {known}")
+    model = FAMILIES[blueprint.architecture](blueprint, backend)
+    blueprint.check_all_claimed()
+    return model

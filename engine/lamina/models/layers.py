@@ -1,0 +1,116 @@
+"""The layers that families share."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from flax import nnx
+from jaxtyping import Array, Float, Int
+
+import lamina_ops as ops
+from lamina.models.blueprint import Blueprint
+from lamina.models.rope import Rotation
+
+Hidden = Float[Array, "tokens width"]
+Tap = Callable[[str, jax.Array], jax.Array]
+
+
+def no_tap(name: str, value: jax.Array) -> jax.Array:
+    return value
+
+
+@dataclasses.dataclass(frozen=True)
+class Pass:
+    """What every layer needs to know about one pass through the model."""
+
+    backend: ops.Backend
+    rotation: Rotation
+    live: Int[Array, ""] | None = None  # how many rows are not padding
+    placements: tuple[ops.Placement, ...] = ()  # one for each group of the cache
+    tap: Tap = no_tap  # sees each named activation, and returns what takes its place
+    axis: str | None = None  # under `shard_map`, the mesh axis that splits the heads and the hidden units
+
+
+class Norm(nnx.Module):
+    def __init__(self, blueprint: Blueprint, name: str, width: int) -> None:
+        self.weight = nnx.data(blueprint.vector(f"{name}.weight", width))
+        self.epsilon = blueprint.positive("attention.layer_norm_rms_epsilon")
+
+    def __call__(self, x: Hidden, run: Pass) -> Hidden:
+        return ops.rms_norm(x, self.weight, self.epsilon, run.backend, run.live)
+
+
+class Linear(nnx.Module):
+    def __init__(self, blueprint: Blueprint, name: str, outputs: int, inputs: int) -> None:
+        self.weight = nnx.data(blueprint.matrix(f"{name}.weight", outputs, inputs))
+        self.bias = nnx.data(blueprint.vector(f"{name}.bias", outputs) if blueprint.has(f"{name}.bias") else None)
+
+    def biased(self, y: jax.Array) -> jax.Array:
+        return y if self.bias is None else y + self.bias
+
+    def add_to(self, residual: Hidden, x: jax.Array, run: Pass) -> Hidden:
+        """`residual + self(x)`, where a mesh axis may split the inputs."""
+        if run.axis is None:
+            return self.biased(ops.matmul(x, self.weight, run.backend, residual, run.live))
+        return self.biased(residual + jax.lax.psum(ops.matmul(x, self.weight, run.backend, None, run.live), run.axis))
+
+
+def project(x: Hidden, linears: list[Linear], run: Pass) -> list[jax.Array]:
+    """Each linear layer's output for the same input."""
+    products = ops.matmuls(x, [linear.weight for linear in linears], run.backend, run.live)
+    return [linear.biased(product) for linear, product in zip(linears, products, strict=True)]
+
+
+class Attention(nnx.Module):
+    """Causal attention with grouped queries."""
+
+    def __init__(self, blueprint: Blueprint, name: str, width: int, head_size: int) -> None:
+        heads = blueprint.count("attention.head_count")
+        kv_heads = blueprint.count("attention.head_count_kv", heads)
+        if heads % kv_heads:
+            raise blueprint.error(f"{heads} query heads cannot share {kv_heads} key heads equally")
+        self.name, self.head_size, self.cache_group = name, head_size, 0
+        self.value_size = blueprint.count("attention.value_length", head_size)
+        windowed = blueprint.setting("attention.sliding_window", int, 0)
+        self.window = blueprint.count("attention.sliding_window") if windowed else None
+        self.query = Linear(blueprint, f"{name}.attn_q", heads * head_size, width)
+        self.key = Linear(blueprint, f"{name}.attn_k", kv_heads * head_size, width)
+        self.value = Linear(blueprint, f"{name}.attn_v", kv_heads * self.value_size, width)
+        self.output = Linear(blueprint, f"{name}.attn_output", width, heads * self.value_size)
+
+    def empty_state(self, pages: int, dtype: Any) -> ops.KeyValuePages:
+        kv_heads = self.key.weight.shape[0] // self.head_size
+        return ops.KeyValuePages.empty(pages, kv_heads, self.head_size, self.value_size, dtype)
+
+    def __call__(
+        self, residual: Hidden, x: Hidden, pages: ops.KeyValuePages | None, run: Pass
+    ) -> tuple[Hidden, ops.KeyValuePages | None]:
+        """With no pages, the rows are one whole sequence."""
+        q, k, v = project(x, [self.query, self.key, self.value], run)
+        q, k = (y.reshape(len(x), -1, self.head_size) for y in (q, k))
+        q, k = ops.rotate((q, k), *run.rotation, run.backend, run.live)
+        v = v.reshape(len(x), -1, self.value_size)
+        q, k, v = (run.tap(f"{self.name}.{name}", y) for name, y in (("queries", q), ("keys", k), ("values", v)))
+        scale = self.head_size**-0.5
+        if pages is None:
+            mixed = ops.causal_attention(q, k, v, run.backend, scale, self.window)
+        else:
+            placement = run.placements[self.cache_group]
+            mixed, pages = ops.paged_attention(q, k, v, pages, placement, run.backend, scale, self.window, run.live)
+        mixed = run.tap(f"{self.name}.heads", mixed)
+        return self.output.add_to(residual, mixed.reshape(len(x), -1), run), pages
+
+
+class GatedMlp(nnx.Module):
+    def __init__(self, blueprint: Blueprint, name: str, width: int) -> None:
+        hidden = blueprint.count("feed_forward_length")
+        self.name = name
+        self.gate = Linear(blueprint, f"{name}.ffn_gate", hidden, width)
+        self.up = Linear(blueprint, f"{name}.ffn_up", hidden, width)
+        self.down = Linear(blueprint, f"{name}.ffn_down", width, hidden)
+
+    def __call__(self, residual: Hidden, x: Hidden, run: Pass) -> Hidden:
+        gate, up = project(x, [self.gate, self.up], run)
+        hidden = run.tap(f"{self.name}.mlp", ops.swiglu(gate, up, run.backend, run.live))
+        return self.down.add_to(residual, hidden, run)

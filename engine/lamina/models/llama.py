@@ -1,0 +1,38 @@
+"""Llama 2 and 3, TinyLlama, Mistral and SmolLM2."""
+
+from typing import Any
+
+from flax import nnx
+
+import lamina_ops as ops
+from lamina.models.blueprint import Blueprint
+from lamina.models.decoder import Decoder
+from lamina.models.layers import Attention, GatedMlp, Hidden, Norm, Pass
+from lamina.models.rope import Rope
+
+
+class LlamaBlock(nnx.Module):
+    def __init__(self, blueprint: Blueprint, name: str, width: int, head_size: int) -> None:
+        self.name = name
+        self.attention_norm = Norm(blueprint, f"{name}.attn_norm", width)
+        self.attention = Attention(blueprint, name, width, head_size)
+        self.mlp_norm = Norm(blueprint, f"{name}.ffn_norm", width)
+        self.mlp = GatedMlp(blueprint, name, width)
+
+    def empty_state(self, pages: int, dtype: Any) -> ops.KeyValuePages:
+        return self.attention.empty_state(pages, dtype)
+
+    def mix(self, x: Hidden, state: Any, run: Pass) -> tuple[Hidden, Any]:
+        return self.attention(x, self.attention_norm(x, run), state, run)
+
+    def feed_forward(self, x: Hidden, run: Pass) -> Hidden:
+        return self.mlp(x, self.mlp_norm(x, run), run)
+
+
+def build(blueprint: Blueprint, backend: ops.Backend) -> Decoder:
+    if experts := blueprint.setting("expert_count", int, 0):
+        raise blueprint.error(f"this is a mixture of {experts} experts, which Lamina cannot run")
+    width = blueprint.count("embedding_length")
+    head_size = blueprint.count("attention.key_length", width // blueprint.count("attention.head_count"))
+    blocks = [LlamaBlock(blueprint, f"blk.{i}", width, head_size) for i in range(blueprint.count("block_count"))]
+    return Decoder(blueprint, backend, Rope(blueprint, head_size), blocks)

@@ -1,0 +1,65 @@
+"""Every option, declared once for Python and the command line."""
+
+import dataclasses
+import difflib
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, TypeVar
+
+import pydantic
+from pydantic import Field
+from pydantic.dataclasses import dataclass
+
+from lamina.errors import LaminaError
+
+Options = TypeVar("Options")
+
+
+@dataclass(frozen=True, kw_only=True)
+class LoadOptions:
+    context: Annotated[int, Field(ge=1, le=1 << 24)] | None = None
+    """The most tokens in a sequence, prompt and output together. Default: the model's own, up to 4096."""
+    max_sequences: Annotated[int, Field(ge=1, le=4096)] = 16
+    """The most sequences in one step. More wait their turn."""
+    cache_bytes: Annotated[int, Field(ge=1)] | None = None
+    """The most memory for keys and values. Default: 512 MiB, or one full context if that is more."""
+    precision: Literal["fast", "exact"] = "fast"
+    """With exact, all is computed and cached in float32. Fast may round activations, and caches in float16."""
+    quantize: str | None = None
+    """Quantize float weights at load, to a type such as Q8_0."""
+    overrides: dict[str, Any] | None = None
+    """Metadata keys to replace or add."""
+    threads: Annotated[int, Field(ge=1)] | None = None
+    """Threads for the CPU kernels. Default: every core that the process may use."""
+    implementation: str | None = None
+    """Force the kernels: avx512-vnni, avx-vnni, avx2, arm-dotprod or xla. Default: the fastest at hand."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class GenerateOptions:
+    max_tokens: Annotated[int, Field(ge=0)] | None = None
+    """The most tokens to generate. Default: until the model stops or the context is full."""
+    temperature: Annotated[float, Field(ge=0, le=1e6)] = 1.0
+    """Divides the logits. 0 always takes the likeliest token."""
+    top_k: Annotated[int, Field(ge=0, lt=2**31)] = 0
+    """Keep the k likeliest tokens. 0 keeps all."""
+    top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
+    """Then keep the fewest likeliest tokens that hold this share of the probability."""
+    seed: Annotated[int, Field(ge=0, lt=2**64)] | None = None
+    """The same seed and prompt give the same output. Default: a new seed, which the result records."""
+    ignore_eos: bool = False
+    """Go on past tokens that would end the output."""
+    logprobs: bool = False
+    """Return each token's log-probability under the model, before temperature, top-k and top-p."""
+
+
+def parse(kind: type[Options], given: Mapping[str, Any]) -> Options:
+    names = [field.name for field in dataclasses.fields(kind)]  # type: ignore[arg-type]
+    for name in given.keys() - names:
+        nearest = difflib.get_close_matches(name, names, n=1)
+        hint = f"did you mean {nearest[0]}?" if nearest else f"the options are {', '.join(names)}"
+        raise LaminaError(f"unknown option {name}; {hint}")
+    try:
+        return kind(**given)
+    except pydantic.ValidationError as error:
+        fault = error.errors()[0]
+        raise LaminaError(f"{fault['loc'][0]}={fault['input']!r:.60}: {fault['msg']}") from None

@@ -1,0 +1,1 @@
+"""The pure step, and the scheduler and the thread that drive it."""

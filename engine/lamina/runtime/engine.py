@@ -1,0 +1,129 @@
+"""The thread that runs steps. No interrupt reaches it, so none can come between donating and rebinding."""
+
+import dataclasses
+import math
+import queue
+import threading
+
+import jax
+import numpy as np
+
+from lamina.errors import LaminaError
+from lamina.loading.settings import file_error
+from lamina.models.decoder import Decoder
+from lamina.runtime.batch import MicroBatch, Run, bucket
+from lamina.runtime.budget import Budget
+from lamina.runtime.programs import Programs
+from lamina.runtime.request import Request
+from lamina.runtime.sampling import Sampling
+from lamina.runtime.scheduler import Scheduler, Seat
+from lamina.runtime.step import Outputs
+from lamina_ops import PAGE_SIZE
+
+import os
+STEP_TOKENS = int(os.environ.get("STEP", 256))
+
+
+class Engine:
+    def __init__(self, weights: Decoder, budget: Budget, name: str) -> None:
+        self.name, self.closed = name, False
+        self._sequence_bucket = bucket(budget.max_sequences)
+        step_tokens = max(STEP_TOKENS, self._sequence_bucket)
+        self.scheduler = Scheduler(budget.pages, PAGE_SIZE, budget.context, budget.max_sequences, step_tokens)
+        self._programs = Programs(weights, budget.pages)
+        # A queue and no lock, as the garbage collector may call `close` on any thread at any moment.
+        self._inbox: queue.SimpleQueue[list[Request]] = queue.SimpleQueue()
+        self._thread = threading.Thread(target=self._serve, name="lamina-engine", daemon=True)
+        self._thread.start()
+
+    @property
+    def weights(self) -> Decoder:
+        if self.closed:
+            raise self._closed_error()
+        return self._programs.weights
+
+    def submit(self, requests: list[Request]) -> None:
+        self._inbox.put(requests)
+        if self.closed:  # checked afterwards: until then, the thread is sure to see the requests
+            raise self._closed_error()
+
+    def close(self) -> None:
+        self.closed = True
+        self._inbox.put([])
+        if threading.current_thread() is not self._thread:
+            self._thread.join()
+
+    def _closed_error(self) -> LaminaError:
+        return file_error(self.name, "the model has been closed")
+
+    def _serve(self) -> None:
+        with jax.default_device(self._programs.device):
+            while not self.closed:
+                self._receive()
+                if plan := self.scheduler.plan():
+                    self._try_step(plan)
+                else:
+                    self.scheduler.waiting += self._inbox.get()
+        self._receive()
+        for request in self.scheduler.requests:
+            request.fail(self._closed_error())
+        del self._programs
+
+    def _receive(self) -> None:
+        while not self._inbox.empty():
+            self.scheduler.waiting += self._inbox.get()
+
+    def _try_step(self, plan: list[tuple[Seat, int]]) -> None:
+        try:
+            self._step(plan)
+        except Exception as error:
+            self._programs.drop_cache()  # it may have been donated
+            for seat in self.scheduler.running:
+                seat.request.fail(error)
+
+    def _step(self, plan: list[tuple[Seat, int]]) -> None:
+        runs = [_run(seat, count) for seat, count in plan]
+        size, wanted = bucket(sum(count for _, count in plan)), sum(run.outputs for run in runs)
+        output_size = next(n for n in (1, min(size, self._sequence_bucket), size) if n >= wanted)
+        batch = MicroBatch.pack(runs, self.scheduler.page_table, size, output_size)
+        owners = [seat.request for (seat, _), run in zip(plan, runs, strict=True) for _ in range(run.outputs)]
+        sampling, keys = _sampling(owners, output_size)
+        outputs = self._programs.run(dataclasses.replace(batch, sampling=sampling), keys)
+        self._deliver(plan, runs, outputs)
+
+    def _deliver(self, plan: list[tuple[Seat, int]], runs: list[Run], outputs: Outputs) -> None:
+        tokens, logprobs, end = np.asarray(outputs.tokens).tolist(), np.asarray(outputs.logprobs).tolist(), 0
+        for (seat, count), run in zip(plan, runs, strict=True):
+            request, start, end = seat.request, end, end + run.outputs
+            seat.written += count
+            if not all(map(math.isfinite, logprobs[start:end])):
+                request.fail(file_error(self.name, NOT_FINITE))
+            elif request.logits is not None:
+                request.logits[run.start : seat.written] = np.asarray(outputs.logits)[start:end]
+                if seat.written == len(request.tokens):
+                    request.finish("length")
+            elif run.outputs:
+                request.append(tokens[start], logprobs[start])
+
+
+NOT_FINITE = (
+    "the logits are not finite: either a weight is NaN or infinite, which `lamina inspect --check` finds, "
+    'or a key or value overflowed the float16 cache, which precision="exact" avoids'
+)
+
+
+def _run(seat: Seat, count: int) -> Run:
+    request, end = seat.request, seat.written + count
+    outputs = count if request.logits is not None else int(end == len(request.tokens))
+    return Run(seat.row, seat.written, request.tokens[seat.written : end], outputs)
+
+
+def _sampling(owners: list[Request], size: int) -> tuple[Sampling, np.ndarray]:
+    """The settings and the key of each output. Padding is greedy."""
+    (temperature, top_p), (top_k, draws) = np.zeros((2, size), np.float32), np.zeros((2, size), np.int32)
+    keys, top_p[:] = np.zeros((size, 2), np.uint32), 1
+    for row, request in enumerate(owners):
+        if (options := request.options).temperature:
+            temperature[row], top_k[row], top_p[row] = options.temperature, options.top_k, options.top_p
+            draws[row], keys[row] = request.generated, request.key
+    return Sampling(temperature, top_k, top_p, draws), keys

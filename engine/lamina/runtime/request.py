@@ -1,0 +1,78 @@
+"""One sequence's work, from when it is queued until it ends."""
+
+import dataclasses
+import queue
+import secrets
+import time
+from collections.abc import Mapping
+
+import numpy as np
+
+from lamina.options import GenerateOptions
+from lamina.results import StopReason
+from lamina.runtime.sampling import request_key
+
+
+class Request:
+    """The engine's thread fills it in. The caller's reads it after each event, and may set `cancelled`."""
+
+    def __init__(
+        self,
+        prompt_ids: list[int],
+        options: GenerateOptions,
+        context: int,
+        stop_reasons: Mapping[int, StopReason],
+        streams: bool = False,
+    ) -> None:
+        seed = secrets.randbits(32) if options.seed is None else options.seed
+        self.prompt_ids, self.options = prompt_ids, dataclasses.replace(options, seed=seed)
+        self.key = request_key(seed, prompt_ids)
+        self.tokens = list(prompt_ids)
+        self.logprobs: list[float] = []
+        self.logits: np.ndarray | None = None  # if the caller sets it, it gets every row and no token is drawn
+
+        room = context - len(prompt_ids)
+        self.max_tokens = room if options.max_tokens is None else min(room, options.max_tokens)
+        self.stop_reasons = {} if options.ignore_eos else stop_reasons
+        self.stop_reason: StopReason | None = None
+        self.cancelled, self.streams = False, streams
+
+        # A token if the request streams, then None at the end, or else an error.
+        self.events: queue.SimpleQueue[int | BaseException | None] = queue.SimpleQueue()
+        self.queued_at = time.perf_counter()
+        self.token_seconds: list[float] = []
+
+    @property
+    def generated(self) -> int:
+        return len(self.logprobs)
+
+    def append(self, token: int, logprob: float) -> None:
+        self.tokens.append(token)
+        self.logprobs.append(logprob)
+        self.token_seconds.append(time.perf_counter() - self.queued_at)
+        if token in self.stop_reasons:
+            self.finish(self.stop_reasons[token])
+            return
+        if self.streams:
+            self.events.put(token)
+        if self.generated == self.max_tokens:
+            self.finish("length")
+
+    def finish(self, reason: StopReason) -> None:
+        self.stop_reason = reason
+        self.events.put(None)
+
+    def fail(self, error: BaseException) -> None:
+        self.cancelled = True
+        self.events.put(error)
+
+    @property
+    def is_over(self) -> bool:
+        return self.cancelled or self.stop_reason is not None
+
+    def next_token(self) -> int | None:
+        """Wait for a streamed token, or for the end."""
+        event = self.events.get()
+        if isinstance(event, BaseException):
+            raise event
+        return event
