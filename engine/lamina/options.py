@@ -14,6 +14,14 @@ from lamina.errors import LaminaError
 Options = TypeVar("Options")
 
 
+def _dotted(nested: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """The command line reads a.b=1 as {"a": {"b": 1}}."""
+    flat = {}
+    for key, value in nested.items():
+        flat |= _dotted(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}
+    return flat
+
+
 @dataclass(frozen=True, kw_only=True)
 class LoadOptions:
     context: Annotated[int, Field(ge=1, le=1 << 24)] | None = None
@@ -26,8 +34,8 @@ class LoadOptions:
     """With exact, all is computed and cached in float32. Fast may round activations, and caches in float16."""
     quantize: str | None = None
     """Quantize float weights at load, to a type such as Q8_0."""
-    overrides: dict[str, Any] | None = None
-    """Metadata keys to replace or add."""
+    overrides: Annotated[dict[str, Any], pydantic.AfterValidator(_dotted)] | None = None
+    """Metadata keys to replace or add, as in --overrides.llama.rope.freq_base=500000."""
     threads: Annotated[int, Field(ge=1)] | None = None
     """Threads for the CPU kernels. Default: every core that the process may use."""
     implementation: str | None = None
@@ -52,6 +60,20 @@ class GenerateOptions:
     """Return each token's log-probability under the model, before temperature, top-k and top-p."""
 
 
+@dataclass(frozen=True, kw_only=True)
+class SpeedOptions:
+    prompt_tokens: tuple[pydantic.NonNegativeInt, ...] = (512,)
+    """Prompt lengths to time prefill on. 0 leaves prefill out."""
+    output_tokens: tuple[pydantic.NonNegativeInt, ...] = (128,)
+    """Output lengths to time decode on. 0 leaves decode out."""
+    sequences: tuple[pydantic.PositiveInt, ...] = (1,)
+    """How many sequences decode together."""
+    depths: tuple[pydantic.NonNegativeInt, ...] = (0,)
+    """How many tokens each sequence already has in the cache."""
+    repeats: pydantic.PositiveInt = 3
+    """Timed runs of each case, after one that compiles."""
+
+
 def parse(kind: type[Options], given: Mapping[str, Any]) -> Options:
     names = [field.name for field in dataclasses.fields(kind)]  # type: ignore[arg-type]
     for name in given.keys() - names:
@@ -61,5 +83,9 @@ def parse(kind: type[Options], given: Mapping[str, Any]) -> Options:
     try:
         return kind(**given)
     except pydantic.ValidationError as error:
-        fault = error.errors()[0]
-        raise LaminaError(f"{fault['loc'][0]}={fault['input']!r:.60}: {fault['msg']}") from None
+        raise invalid_option(error) from None
+
+
+def invalid_option(error: pydantic.ValidationError) -> LaminaError:
+    fault = error.errors()[0]
+    return LaminaError(f"{fault['loc'][0]}={fault['input']!r:.60}: {fault['msg']}")

@@ -40,3 +40,7 @@ class Budget:
     @property
     def cache_bytes(self) -> int:
         return self.pages * self.page_bytes
+
+    @property
+    def cache_tokens(self) -> int:
+        return self.pages * PAGE_SIZE

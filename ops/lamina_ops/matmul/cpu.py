@@ -9,14 +9,16 @@ import dataclasses
 import itertools
 import math
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import numpy as np
 
 from lamina_ops.matmul.cpu_activations import RECORD_COLUMNS, Records, round_row
+from lamina_ops.matmul.cpu_products import ByteProducts, FloatProducts
 from lamina_ops.matmul.cpu_weights import Block, ByteScheme, PackedBlock, UnpackedBlock
-from lamina_ops.native.code import F32, I8, I32, LANES, Code, Pointer, Value, Variable
-from lamina_ops.native.instructions import ByteDot, InstructionSet
+from lamina_ops.native.code import F32, I8, LANES, Code, Pointer, Value
+from lamina_ops.native.instructions import InstructionSet
 from lamina_ops.native.launch import Cpu, Input, Job, Output, Size
 from lamina_ops.native.rows import live_count, pad_to, row_job
 from lamina_ops.quant.formats import Format
@@ -24,13 +26,11 @@ from lamina_ops.quant.matrix import QuantizedMatrix
 import os
 E = lambda k, d: int(os.environ.get(k, d))
 
-TOKENS_PER_TILE = E("TT", 4)
-TOKENS_PER_TASK = E("TPT", 256)
-PANEL_BYTES = E("PB", 24) << 10
-PREFETCH_BYTES = E("PF", 2048)
-TASKS_PER_THREAD = E("TASKS", 4)
-
-Cells = dict[tuple[int, int], Variable]  # a sum for each (tile of rows, token)
+VECTOR_BYTES = 4 * LANES  # also a cache line
+TOKENS_PER_TILE, TOKENS_PER_TASK = E("TT", 4), 256
+PANEL_BYTES = 24 << 10
+STREAM_PREFETCH_BYTES = 4096
+PANEL_PREFETCH_LINES = 3  # for each tile, in each turn of the inner loop
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,159 +43,130 @@ class Tiling:
 
     @classmethod
     def choose(cls, tokens: int, format: Format, scheme: ByteScheme | None, isa: InstructionSet) -> "Tiling":
-        if tokens > E("DIRECT", 4) or (format.codes and not scheme):
-            return cls(E("R", isa.vectors), min(tokens, TOKENS_PER_TILE), unpacks=True)
-        # A float sum is one long chain of dependent steps, so several must run side by side.
-        return cls(E("DR", 1) if scheme else isa.vectors, min(tokens, E("DT", 4)), unpacks=False)
+        narrow = min(tokens, TOKENS_PER_TILE)
+        if scheme is None:  # a float sum is one long chain of dependent steps, so several run side by side
+            return cls(isa.vectors, narrow, unpacks=tokens > narrow or format.codes is not None)
+        if tokens <= (8 if isa.vectors > 1 else E("DIRECT", 4)):
+            return cls(1, tokens, unpacks=False)
+        return cls(E("R", min(isa.vectors, 3)), narrow, unpacks=True)  # each cell takes two registers
 
 
-class FloatProducts:
-    """Multiplies blocks of weights by float32 activations."""
+@dataclasses.dataclass
+class Slab:
+    """`tiling.tiles` tiles of the matrix from `tile` on, by a task's tokens."""
 
-    def __init__(self, totals: Cells, rows: Sequence[Pointer]) -> None:
-        self.totals, self.rows = totals, rows
+    words: Pointer
+    x: Pointer
+    tiles: Value
+    blocks: Value
+    format: Format
+    scheme: ByteScheme | None
+    tiling: Tiling
+    isa: InstructionSet
+    tile: Value
+    first_token: Value
+    token_count: Value
 
-    def add(self, blocks: Sequence[Block], first: Value, columns: int) -> None:
-        for column in range(columns):
-            weights = [block.column(column) for block in blocks]
-            activations = [(row + first)[column] for row in self.rows]
-            for (tile, token), total in self.totals.items():
-                total.value = first.code.fma(weights[tile], activations[token], total.value)
+    def __post_init__(self) -> None:
+        self.code, tiling = self.words.code, self.tiling
+        self.width, self.block_size = self.blocks * self.format.columns, self.format.words * LANES
+        self._sums = self.code.stack(F32, (TOKENS_PER_TASK + tiling.tokens) * tiling.tiles * LANES)
+        for index in self.code.range(0, (self.token_count + tiling.tokens) * tiling.tiles):
+            self._sums[index * LANES] = self.code.full(0.0)
 
+    def sums(self, token: Value, tile: int) -> Pointer:
+        return self._sums + (token * self.tiling.tiles + tile) * LANES
 
-class ByteProducts:
-    """Multiplies blocks of weights by int8 activations: exactly within a group, in floats across groups."""
+    def tile_index(self, tile: Value | int) -> Value:
+        return self.code.minimum(self.tile + tile, self.tiles - 1)  # past the end, the last is done again
 
-    def __init__(self, totals: Cells, first_record: Pointer, records: Records, isa: InstructionSet) -> None:
-        self.totals, self.first_record, self.records, self.isa = totals, first_record, records, isa
-        self.code, self.scheme = first_record.code, records.scheme
-        self.spans = {cell: self.code.variable(self.code.full(0.0)) for cell in totals}
+    def block(self, tile: Value | int, index: Value | int) -> Pointer:
+        return self.words + (self.tile_index(tile) * self.blocks + index) * self.block_size
 
-    def add(self, blocks: Sequence[Block], first: Value, columns: int) -> None:
-        span = self.scheme.span
-        for column in range(0, columns, self.scheme.group):
-            record = self.first_record + (first // RECORD_COLUMNS + column // RECORD_COLUMNS) * self.records.size
-            self._add_group(blocks, record, column)
-            if (column + self.scheme.group) % span == 0:
-                self._end_span(record)
-        if columns < span:
-            with self.code.when(((first + columns) % span).equals(0)):
-                self._end_span(record)
+    def stream(self) -> None:
+        starts = [self.block(tile, 0) for tile in range(self.tiling.tiles)]
 
-    def _add_group(self, blocks: Sequence[Block], record: Pointer, column: int) -> None:
-        code, scheme, records = self.code, self.scheme, self.records
-        tokens, group = range(records.tokens), column // scheme.group
-        terms = [records.term(record, token, column % RECORD_COLUMNS // scheme.group)[0] for token in tokens]
-        starts = [term.splat() if scheme.zero else code.full(0, I32) for term in terms]
-        dots = {cell: ByteDot(self.isa, starts[cell[1]], scheme.peak, scheme.signed) for cell in self.totals}
-        for quad in range(column // 4, (column + scheme.group) // 4):
-            weights = [block.bytes(quad) for block in blocks]
-            for token in tokens:
-                four = self.isa.spread_four(records.bytes(record, token), quad % (RECORD_COLUMNS // 4))
-                for tile, tile_weights in enumerate(weights):
-                    dots[tile, token].add(tile_weights, four)
-        for tile, block in enumerate(blocks):
-            scale, minimum = block.scale(group), block.minimum(group) if scheme.has_minimums else None
-            for token in tokens:
-                span = self.spans[tile, token]
-                span.value = code.fma(dots[tile, token].total().to(F32), scale, span.value)
-                if minimum is not None:
-                    span.value = code.fma(minimum, terms[token], span.value)
+        def read(index: Value) -> list[Block]:
+            blocks = [start + index * self.block_size for start in starts]
+            for block in blocks:
+                # A loop, because the same prefetches unrolled gave as little as half the speed on Zen 5.
+                for line in self.code.range(0, self.block_size, LANES):
+                    ((block + line).view(I8) + STREAM_PREFETCH_BYTES).prefetch()
+            return [PackedBlock(block, self.format, self.isa) for block in blocks]
 
-    def _end_span(self, record: Pointer) -> None:
-        for (tile, token), total in self.totals.items():
-            span = self.spans[tile, token]
-            total.value = self.code.fma(span.value, self.records.step(record, token)[0], total.value)
-            span.value = self.code.full(0.0)
+        self._sweep(self.code.value(0), self.blocks, self.format.columns, read)
+
+    def run_panels(self) -> None:
+        code, tiles = self.code, self.tiling.tiles
+        columns, vectors = UnpackedBlock.size(self.scheme)
+        parts = self.format.columns // columns
+        capacity = max(1, PANEL_BYTES // (parts * tiles * vectors * VECTOR_BYTES))
+        panel = code.stack(F32, capacity * parts * tiles * vectors * LANES)
+        starts = [self.block(tile, 0).view(I8) for tile in range(tiles)]
+        ahead = code.variable(0)
+
+        def unpacked(index: Value, tile: Value | int) -> UnpackedBlock:
+            return UnpackedBlock(panel + (index * tiles + tile) * (vectors * LANES), self.scheme)
+
+        def read(index: Value) -> list[Block]:
+            for start, line in itertools.product(starts, range(PANEL_PREFETCH_LINES)):
+                (start + ahead.value + line * VECTOR_BYTES).prefetch()
+            ahead.value += pace
+            return [unpacked(index, tile) for tile in range(tiles)]
+
+        for first in code.range(0, self.blocks, capacity):
+            count = code.minimum(capacity, self.blocks - first)
+            for tile in code.range(0, tiles):
+                for index in code.range(0, count):
+                    packed = PackedBlock(self.block(tile, first + index), self.format, self.isa)
+                    for part in range(parts):
+                        unpacked(index * parts + part, tile).fill(packed, part * columns)
+            # While this panel is used, the next one's words arrive at an even pace, or the next slab's.
+            following = code.where(first + count < self.blocks, first + count, self.blocks * tiles)
+            turns = count * parts * ((self.token_count + self.tiling.tokens - 1) // self.tiling.tokens)
+            pace = code.minimum(PANEL_PREFETCH_LINES * VECTOR_BYTES, code.value(4 * capacity * self.block_size) // turns + 1)
+            ahead.value = 4 * self.block_size * following
+            self._sweep(first * self.format.columns, count * parts, columns, read)
+
+    def _sweep(self, start: Value, count: Value, columns: int, read: Callable[[Value], Sequence[Block]]) -> None:
+        """Add to every token's sums the products of `count` blocks of `columns`, from column `start` on."""
+        code, tokens = self.code, self.tiling.tokens
+        for token in code.range(0, self.token_count, tokens):
+            cells = itertools.product(range(self.tiling.tiles), range(tokens))
+            totals = {(tile, t): code.variable(self.sums(token + t, tile).load()) for tile, t in cells}
+            products: ByteProducts | FloatProducts
+            if self.scheme:
+                records, group = Records(self.scheme, tokens), (self.first_token + token) // tokens
+                first = self.x + group * (self.width // RECORD_COLUMNS) * records.size
+                products = ByteProducts(totals, first, records, self.isa)
+            else:
+                rows = [self.first_token + code.minimum(token + t, self.token_count - 1) for t in range(tokens)]
+                products = FloatProducts(totals, [self.x + row * self.width for row in rows])
+            for index in code.range(0, count):
+                products.add(read(index), start + index * columns, columns)
+            for (tile, t), total in totals.items():
+                self.sums(token + t, tile)[0] = total.value
 
 
 def multiply(
-    code: Code, task: Value, *, words: Pointer, x: Pointer, out: Pointer, add: Pointer | None, live: Pointer,
-    tokens: Value, tiles: Value, blocks: Value, tiles_per_task: Value,
-    format: Format, scheme: ByteScheme | None, tiling: Tiling, isa: InstructionSet,
+    code: Code, task: Value, *, out: Pointer, add: Pointer | None, live: Pointer, tokens: Value,
+    tiles_per_task: Value, tiles: Value, tiling: Tiling, **matrix: Any,
 ) -> None:  # fmt: skip
     """One task: a run of the matrix's tiles, by up to TOKENS_PER_TASK tokens."""
     row_tasks = (tiles + tiles_per_task - 1) // tiles_per_task
     first_tile, first_token = task % row_tasks * tiles_per_task, task // row_tasks * TOKENS_PER_TASK
     token_count = code.minimum(TOKENS_PER_TASK, live_count(live, tokens) - first_token)
     last_tile = code.where(token_count > 0, code.minimum(first_tile + tiles_per_task, tiles), 0)
-    width, block_size = blocks * format.columns, format.words * LANES
-    cells = list(itertools.product(range(tiling.tiles), range(tiling.tokens)))
-    partials = code.stack(F32, (TOKENS_PER_TASK + tiling.tokens) * tiling.tiles * LANES)
-
-    def partial(token: Value, tile: int) -> Pointer:
-        return partials + (token * tiling.tiles + tile) * LANES
-
-    def sweep(start: Value, stop: Value, columns: int, read: Callable[[Value, Value], list[Block]], size) -> None:
-        """Add the products over columns `start` to `stop` to every token's partial sums."""
-        for token in code.range(0, token_count, tiling.tokens):
-            totals = {(r, t): code.variable(partial(token + t, r).load()) for r, t in cells}
-            products: ByteProducts | FloatProducts
-            if scheme:
-                records = Records(scheme, tiling.tokens)
-                offset = (first_token + token) // tiling.tokens * (width // RECORD_COLUMNS) * records.size
-                products = ByteProducts(totals, x + offset, records, isa)
-            else:
-                rows = [first_token + code.minimum(token + t, token_count - 1) for t in range(tiling.tokens)]
-                products = FloatProducts(totals, [x + row * width for row in rows])
-            for index in code.range(0, (stop - start) // columns):
-                products.add(read(index, token), start + index * columns, columns)
-            for (r, t), total in totals.items():
-                partial(token + t, r)[0] = total.value
-
     for tile in code.range(first_tile, last_tile, tiling.tiles):
-        # Past the matrix's end, the last tile is computed again.
-        indices = [code.minimum(tile + r, tiles - 1) for r in range(tiling.tiles)]
-        packed = [words + index * blocks * block_size for index in indices]
-        for index in code.range(0, (token_count + tiling.tokens) * tiling.tiles):
-            partials[index * LANES] = code.full(0.0)
-
+        slab = Slab(**matrix, tiles=tiles, tiling=tiling, tile=tile, first_token=first_token, token_count=token_count)
         if tiling.unpacks:
-            columns, vectors = UnpackedBlock.size(scheme)
-            per_block = format.columns // columns
-            chunk = max(1, PANEL_BYTES // (per_block * tiling.tiles * vectors * 4 * LANES))
-            panel = code.stack(F32, chunk * per_block * tiling.tiles * vectors * LANES)
-
-            def unpacked(index: Value, r: Value | int) -> UnpackedBlock:
-                return UnpackedBlock(panel + (index * tiling.tiles + r) * (vectors * LANES), scheme)
-
-            for first in code.range(0, blocks, chunk):
-                count = code.minimum(chunk, blocks - first)
-                for r in code.range(0, tiling.tiles):
-                    source = words + (code.minimum(tile + r, tiles - 1) * blocks + first) * block_size
-                    for block in code.range(0, count):
-                        reader = PackedBlock(source + block * block_size, format, isa)
-                        for part in range(per_block):
-                            unpacked(block * per_block + part, r).fill(reader, part * columns)
-                following = code.where(first + count < blocks, first + count, blocks * tiling.tiles) * block_size
-                steps = count * per_block * ((token_count + tiling.tokens - 1) // tiling.tokens)
-                NP = E("NP", 2)
-                stride = code.minimum(64 * NP, (chunk * block_size * 4 + steps - 1) // steps)
-                ahead = code.variable(following * 4)
-
-                def read(index: Value, token: Value) -> list[Block]:
-                    for pointer in packed:
-                        for n in range(NP):
-                            (pointer.view(I8) + ahead.value + 64 * n).prefetch(E("LOC", 2))
-                    ahead.value += stride
-                    return [unpacked(index, r) for r in range(tiling.tiles)]
-
-                sweep(first * format.columns, (first + count) * format.columns, columns, read, 0)
+            slab.run_panels()
         else:
-
-            def read(index: Value, token: Value) -> list[Block]:
-                starts = [pointer + index * block_size for pointer in packed]
-                for start, word in itertools.product(starts, range(format.words)):
-                    if PREFETCH_BYTES:
-                        (start + (word * LANES + PREFETCH_BYTES // 4)).prefetch(E("DLOC", 3))
-                return [PackedBlock(start, format, isa) for start in starts]
-
-            sweep(code.value(0), width, format.columns, read, 0)
-
+            slab.stream()
         for token in code.range(0, token_count):
-            for r, index in enumerate(indices):
-                at = ((first_token + token) * tiles + index) * LANES
-                total = partial(token, r).load()
+            for index in range(tiling.tiles):
+                at = ((first_token + token) * tiles + slab.tile_index(index)) * LANES
+                total = slab.sums(token, index).load()
                 out[at] = total if add is None else total + add.load(at)
 
 
@@ -204,25 +175,19 @@ def matmul(
     *, exact: bool,
 ) -> tuple[jax.Array, ...]:  # fmt: skip
     tokens, live_input = len(x), Input(live)
-    roundings: dict[tuple[Records, int], Job] = {}
+    # Each task that starts costs a stall on memory, and the last to end leaves the other threads idle.
+    words_per_task = sum(matrix.words.size for matrix in matrices) / (cpu.threads * (E("TASKS", 4) if tokens <= 32 else 16))
+    roundings: dict[tuple[Records, int], tuple[Job, Output]] = {}
     products, outputs = [], []
     for matrix in matrices:
         format, (tiles, blocks, *_) = matrix.format, matrix.words.shape
         scheme = ByteScheme.of(format, cpu.isa) if format.codes and not exact else None
-        tiling, width = Tiling.choose(tokens, format, scheme, cpu.isa), blocks * format.columns
-        activations: Input | Output = Input(pad_to(x, format.columns))
+        tiling = Tiling.choose(tokens, format, scheme, cpu.isa)
+        activations: Input | Output = Input(padded := pad_to(x, format.columns))
         if scheme:
-            records = Records(scheme, tiling.tokens)
-            if (records, width) not in roundings:
-                shape = (math.ceil(tokens / tiling.tokens), width // RECORD_COLUMNS, records.size)
-                roundings[records, width] = row_job(
-                    round_row, x.shape, live_input,
-                    x=activations, rounded=Output(shape, np.int8), columns=Size(width), records=records,
-                )  # fmt: skip
-            activations = roundings[records, width].variables["rounded"]
-        share = matrix.words.size / sum(other.words.size for other in matrices)
-        row_tasks = share * cpu.threads * TASKS_PER_THREAD * (4 if tokens > 32 else 1)
-        tiles_per_task = math.ceil(tiles / max(1, row_tasks) / tiling.tiles) * tiling.tiles
+            key = Records(scheme, tiling.tokens), padded.shape[1]
+            _, activations = roundings.setdefault(key, _rounding(padded, key[0], live_input))
+        tiles_per_task = math.ceil(tiles * words_per_task / matrix.words.size / tiling.tiles) * tiling.tiles
         outputs.append(Output((tokens, tiles * LANES)))
         products.append(Job(
             multiply, math.ceil(tiles / tiles_per_task) * math.ceil(tokens / TOKENS_PER_TASK),
@@ -231,5 +196,11 @@ def matmul(
             tokens=Size(tokens), tiles=Size(tiles), blocks=Size(blocks), tiles_per_task=Size(tiles_per_task),
             format=format, scheme=scheme, tiling=tiling, isa=cpu.isa,
         ))  # fmt: skip
-    results = cpu.launch([list(roundings.values()), products], outputs)
+    results = cpu.launch([[job for job, _ in roundings.values()], products], outputs)
     return tuple(result[:, : matrix.shape[0]] for result, matrix in zip(results, matrices, strict=True))
+
+
+def _rounding(x: jax.Array, records: Records, live: Input) -> tuple[Job, Output]:
+    rounded = Output((math.ceil(len(x) / records.tokens), x.shape[1] // RECORD_COLUMNS, records.size), np.int8)
+    arguments = {"x": Input(x), "rounded": rounded, "columns": Size(x.shape[1]), "records": records}
+    return row_job(round_row, x.shape, live, **arguments), rounded

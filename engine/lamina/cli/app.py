@@ -1,0 +1,29 @@
+"""Wires the commands up, and turns errors into one line each."""
+
+import os
+import sys
+from collections.abc import Sequence
+
+import pydantic
+from cyclopts import App, CycloptsError, Parameter
+
+from lamina.cli.bench import bench
+from lamina.cli.inspection import inspect
+from lamina.cli.text import chat, generate, tokenize
+from lamina.errors import LaminaError
+from lamina.options import invalid_option
+
+app = App(name="lamina", help="Run GGUF language models in JAX.", default_parameter=Parameter(negative=()))
+for command in (generate, chat, tokenize, inspect, bench):
+    app.command(command)
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    try:
+        app(arguments, result_action="return_none", exit_on_error=False, print_error=False)
+    except (LaminaError, CycloptsError) as error:
+        cause = error.__context__
+        sys.exit(f"lamina: {invalid_option(cause) if isinstance(cause, pydantic.ValidationError) else error}")
+    except BrokenPipeError:  # as in `lamina inspect model.gguf | head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(141)

@@ -1,0 +1,29 @@
+"""The parameters that commands share. Each field of an options class becomes a flag."""
+
+import json
+import sys
+from typing import Annotated, Any
+
+from cyclopts import Parameter
+
+from lamina.errors import LaminaError
+from lamina.options import GenerateOptions, LoadOptions, SpeedOptions
+
+Model = Annotated[str, Parameter(help="A GGUF file, org/repo:Q4_K_M, or a safetensors folder or repo.")]
+Json = Annotated[bool, Parameter(name="--json", help="Print JSON.")]
+Loading = Annotated[LoadOptions, Parameter(name="*", group="Loading")]
+Generating = Annotated[GenerateOptions, Parameter(name="*", group="Generating")]
+Timing = Annotated[SpeedOptions, Parameter(name="*", group="Timing", consume_multiple=True)]
+
+
+def text_or_input(text: str | None) -> str:
+    if text is not None:
+        return text
+    try:
+        return sys.stdin.buffer.read().decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise LaminaError(f"standard input is not UTF-8: {error.reason} at byte {error.start}") from None
+
+
+def print_json(value: Any) -> None:
+    print(json.dumps(value, indent=2, ensure_ascii=False))

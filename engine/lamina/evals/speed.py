@@ -1,0 +1,94 @@
+"""Prefill and decode speed, through the public interface, on random ids."""
+
+import dataclasses
+import itertools
+import math
+import statistics
+from collections.abc import Iterator
+from typing import Any, Literal
+
+import numpy as np
+
+from lamina.llm import LLM
+from lamina.models.blueprint import byte_count
+from lamina.options import SpeedOptions
+from lamina.runtime.engine import STEP_TOKENS
+from lamina_ops import PAGE_SIZE
+from lamina_ops.bandwidth import BandwidthMeter
+
+
+@dataclasses.dataclass(frozen=True)
+class Case:
+    test: Literal["prefill", "decode"]
+    tokens: int  # for each sequence
+    sequences: int = 1
+    depth: int = 0  # tokens already in the cache
+
+    @property
+    def max_tokens(self) -> int:
+        """Enough that the first sequence still runs when the last has made `tokens` after its prefill."""
+        prefill_steps = math.ceil(self.sequences * (self.depth + 1) / (STEP_TOKENS / 2))
+        return 1 if self.test == "prefill" else 1 + self.tokens + prefill_steps * (self.sequences > 1)
+
+    @property
+    def prompt_tokens(self) -> int:
+        return self.depth + self.tokens if self.test == "prefill" else max(self.depth, 1)
+
+
+@dataclasses.dataclass(frozen=True)
+class Speed:
+    case: Case
+    rates: list[float]  # tokens a second over all sequences, for each repeat
+    bandwidth: float | None = None  # bytes a second, measured between the repeats
+    bandwidth_share: float | None = None
+
+    @property
+    def rate(self) -> float:
+        return statistics.median(self.rates)
+
+
+def cases(options: SpeedOptions) -> list[Case]:
+    decodes = itertools.product(options.output_tokens, options.sequences, options.depths)
+    return [
+        *(Case("prefill", tokens, 1, depth) for tokens in options.prompt_tokens for depth in options.depths if tokens),
+        *(Case("decode", tokens, sequences, depth) for tokens, sequences, depth in decodes if tokens),
+    ]
+
+
+def room_for(wanted: list[Case]) -> dict[str, Any]:
+    """Load options under which no case waits for a seat or a page."""
+    context = max((case.prompt_tokens + case.max_tokens + PAGE_SIZE for case in wanted), default=1)
+    sequences = max((case.sequences for case in wanted), default=1)
+    return {"context": context, "max_sequences": sequences, "cache_bytes": 2**62}
+
+
+def time_once(llm: LLM, case: Case, random: np.random.Generator) -> float:
+    """Tokens a second. Prompts are new each time, so no prefix can be reused."""
+
+    def token_seconds(prompt_tokens: int) -> np.ndarray:
+        prompts = random.integers(len(llm.tokenizer), size=(case.sequences, prompt_tokens)).tolist()
+        completions = llm.generate_batch(prompts, max_tokens=case.max_tokens, temperature=0, ignore_eos=True)
+        return np.array([completion.timings.token_seconds for completion in completions])
+
+    seconds = token_seconds(case.prompt_tokens)
+    if case.test == "prefill":
+        return case.tokens / (seconds[0, 0] - (token_seconds(case.depth)[0, 0] if case.depth else 0))
+    return case.sequences * case.tokens / (seconds[-1, case.tokens] - seconds[-1, 0])
+
+
+def measure(llm: LLM, wanted: list[Case], repeats: int) -> Iterator[Speed]:
+    random, meter = np.random.default_rng(0), BandwidthMeter(llm.backend)
+    for case in wanted:
+        time_once(llm, case, random)  # compiles
+        if case.test == "prefill":
+            yield Speed(case, [time_once(llm, case, random) for _ in range(repeats)])
+            continue
+        rates, bandwidths = zip(*((time_once(llm, case, random), meter.measure()) for _ in range(repeats)), strict=True)
+        bandwidth, steps = statistics.median(bandwidths), statistics.median(rates) / case.sequences
+        yield Speed(case, list(rates), bandwidth, steps * _bytes_per_step(llm, case) / bandwidth)
+
+
+def _bytes_per_step(llm: LLM, case: Case) -> float:
+    unread = 0 if llm.model.output is None else byte_count(llm.model.embedding)
+    pages = case.sequences * (case.depth + case.tokens / 2) / PAGE_SIZE
+    return llm.budget.weight_bytes - unread + pages * llm.budget.page_bytes
