@@ -27,7 +27,7 @@ def load(source: str | os.PathLike[str], **options: Any) -> "LLM":
 
 
 class LLM:
-    """A loaded model. Any thread may call it. The methods that generate take `GenerateOptions` as keywords."""
+    """A loaded model. Any thread may call it. To generate, give `GenerateOptions` as keywords."""
 
     def __init__(self, setup: Setup) -> None:
         self.name, self.budget = setup.blueprint.checkpoint.name, setup.budget
@@ -81,7 +81,7 @@ class LLM:
         self.close()
 
     def __repr__(self) -> str:
-        return f"<LLM {self.name}: context {self.context}, {self.backend.precision}, {self.backend.implementation}>"
+        return f"<LLM {self.name}: context={self.context}, {self.backend}>"
 
     def _stream(self, request: Request) -> Generator[Piece, None, None]:
         with submitted(self._engine, [request]):

@@ -16,7 +16,7 @@ Options = TypeVar("Options")
 
 def _dotted(nested: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     """The command line reads a.b=1 as {"a": {"b": 1}}."""
-    flat = {}
+    flat: dict[str, Any] = {}
     for key, value in nested.items():
         flat |= _dotted(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}
     return flat
@@ -25,7 +25,7 @@ def _dotted(nested: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 @dataclass(frozen=True, kw_only=True)
 class LoadOptions:
     context: Annotated[int, Field(ge=1, le=1 << 24)] | None = None
-    """The most tokens in a sequence, prompt and output together. Default: the model's own, up to 4096."""
+    """The most tokens in a prompt and its output together. Default: the model's own, up to 4096."""
     max_sequences: Annotated[int, Field(ge=1, le=4096)] = 16
     """The most sequences in one step. More wait their turn."""
     cache_bytes: Annotated[int, Field(ge=1)] | None = None

@@ -22,7 +22,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     try:
         app(arguments, result_action="return_none", exit_on_error=False, print_error=False)
     except (LaminaError, CycloptsError) as error:
-        cause = error.__context__
+        cause = error.__cause__ or error.__context__
         sys.exit(f"lamina: {invalid_option(cause) if isinstance(cause, pydantic.ValidationError) else error}")
     except BrokenPipeError:  # as in `lamina inspect model.gguf | head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

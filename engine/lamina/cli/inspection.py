@@ -10,7 +10,9 @@ from lamina.options import LoadOptions
 SHOWN_ITEMS, SHOWN_CHARACTERS = 5, 100
 
 
-def inspect(model: Model, *, check: bool = False, json: Json = False, loading: Loading = LoadOptions()) -> None:
+def inspect(
+    model: Model, *, check: bool = False, json: Json = False, loading: Loading = LoadOptions()
+) -> None:
     """Show a model's metadata, tensors and memory needs.
 
     Parameters
@@ -24,7 +26,9 @@ def inspect(model: Model, *, check: bool = False, json: Json = False, loading: L
     tensors = checkpoint.tensors.values()
     report: dict[str, Any] = {
         "metadata": checkpoint.metadata,
-        "tensors": [{"name": t.name, "type": t.type.name, "shape": t.shape, "bytes": t.nbytes} for t in tensors],
+        "tensors": [
+            {"name": t.name, "type": t.type.name, "shape": t.shape, "bytes": t.nbytes} for t in tensors
+        ],
         "summary": {
             "files": [str(path) for path in checkpoint.files],
             "parameters": sum(math.prod(tensor.shape) for tensor in tensors),
@@ -62,7 +66,12 @@ def _print_report(report: dict[str, Any]) -> None:
     print("Metadata")
     _print_rows([(key, _brief(value)) for key, value in report["metadata"].items()])
     print("\nTensors")
-    _print_rows([(t["name"], t["type"], " x ".join(map(str, t["shape"])), _size(t["bytes"])) for t in report["tensors"]])
+    _print_rows(
+        [
+            (t["name"], t["type"], " x ".join(map(str, t["shape"])), _size(t["bytes"]))
+            for t in report["tensors"]
+        ]
+    )
     print("\nSummary")
     _print_rows([
         (key.removesuffix("_bytes").replace("_", " "), _size(value) if key.endswith("_bytes") else str(value))

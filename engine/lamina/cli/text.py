@@ -117,5 +117,7 @@ def _show(pieces: Generator[Piece, None, None], json: bool) -> Completion:
     if json:
         print_json(dataclasses.asdict(completion))
     elif completion.stop_reason == "length" and len(completion.token_ids) != completion.settings.max_tokens:
-        print("lamina: the output stopped because the context is full; --context sets its size", file=sys.stderr)
+        print(
+            "lamina: the output stopped because the context is full; --context sets its size", file=sys.stderr
+        )
     return completion

@@ -50,7 +50,12 @@ class Speed:
 def cases(options: SpeedOptions) -> list[Case]:
     decodes = itertools.product(options.output_tokens, options.sequences, options.depths)
     return [
-        *(Case("prefill", tokens, 1, depth) for tokens in options.prompt_tokens for depth in options.depths if tokens),
+        *(
+            Case("prefill", tokens, 1, depth)
+            for tokens in options.prompt_tokens
+            for depth in options.depths
+            if tokens
+        ),
         *(Case("decode", tokens, sequences, depth) for tokens, sequences, depth in decodes if tokens),
     ]
 
@@ -83,7 +88,9 @@ def measure(llm: LLM, wanted: list[Case], repeats: int) -> Iterator[Speed]:
         if case.test == "prefill":
             yield Speed(case, [time_once(llm, case, random) for _ in range(repeats)])
             continue
-        rates, bandwidths = zip(*((time_once(llm, case, random), meter.measure()) for _ in range(repeats)), strict=True)
+        rates, bandwidths = zip(
+            *((time_once(llm, case, random), meter.measure()) for _ in range(repeats)), strict=True
+        )
         bandwidth, steps = statistics.median(bandwidths), statistics.median(rates) / case.sequences
         yield Speed(case, list(rates), bandwidth, steps * _bytes_per_step(llm, case) / bandwidth)
 

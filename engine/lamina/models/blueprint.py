@@ -64,7 +64,9 @@ class Blueprint:
 
     def check_all_claimed(self) -> None:
         for name in self._unclaimed:
-            raise self.error(f"the {self.architecture} architecture as implemented has no use for the tensor {name}")
+            raise self.error(
+                f"the {self.architecture} architecture as implemented has no use for the tensor {name}"
+            )
 
     def fill(self, model: Tree, threads: int) -> Tree:
         """The model with its weights in place of the stand-ins."""

@@ -33,8 +33,13 @@ class Block(Protocol):
 class Decoder(nnx.Module):
     """The weights, as a pytree. Calling it is a plain forward pass over one sequence, with no cache."""
 
-    def __init__(self, blueprint: Blueprint, backend: ops.Backend, rope: Rope, blocks: Sequence[Block]) -> None:
-        width, table = blueprint.count("embedding_length"), blueprint.checkpoint.tensors.get("token_embd.weight")
+    def __init__(
+        self, blueprint: Blueprint, backend: ops.Backend, rope: Rope, blocks: Sequence[Block]
+    ) -> None:
+        width, table = (
+            blueprint.count("embedding_length"),
+            blueprint.checkpoint.tensors.get("token_embd.weight"),
+        )
         tokens = blueprint.checkpoint.setting("tokenizer.ggml.tokens", list, [])
         self.vocabulary_size = len(tokens) or (table.shape[0] if table else 0)
         self.trained_context, self.backend = blueprint.count("context_length"), backend
@@ -42,14 +47,18 @@ class Decoder(nnx.Module):
         self.rope, self.blocks = rope, nnx.List(blocks)
         self.norm = Norm(blueprint, "output_norm", width)
         tied = not blueprint.has("output.weight")
-        self.output = nnx.data(None if tied else blueprint.matrix("output.weight", self.vocabulary_size, width))
+        self.output = nnx.data(
+            None if tied else blueprint.matrix("output.weight", self.vocabulary_size, width)
+        )
 
     def empty_cache(self, pages: int) -> Cache:
         """A pool of `pages` pages of `lamina_ops.PAGE_SIZE` tokens."""
         dtype = jnp.float32 if self.backend.precision == "exact" else jnp.float16
         return tuple(block.empty_state(pages, dtype) for block in self.blocks)
 
-    def __call__(self, tokens: Int[Array, " tokens"] | Hidden, tap: Tap = no_tap, axis: str | None = None) -> Logits:
+    def __call__(
+        self, tokens: Int[Array, " tokens"] | Hidden, tap: Tap = no_tap, axis: str | None = None
+    ) -> Logits:
         """The logits after each of some ids, or of some input embeddings."""
         tokens = jnp.asarray(tokens)
         x = tokens if tokens.ndim == 2 else self.embedding.take(tokens)

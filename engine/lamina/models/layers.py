@@ -44,7 +44,9 @@ class Norm(nnx.Module):
 class Linear(nnx.Module):
     def __init__(self, blueprint: Blueprint, name: str, outputs: int, inputs: int) -> None:
         self.weight = nnx.data(blueprint.matrix(f"{name}.weight", outputs, inputs))
-        self.bias = nnx.data(blueprint.vector(f"{name}.bias", outputs) if blueprint.has(f"{name}.bias") else None)
+        self.bias = nnx.data(
+            blueprint.vector(f"{name}.bias", outputs) if blueprint.has(f"{name}.bias") else None
+        )
 
     def biased(self, y: jax.Array) -> jax.Array:
         return y if self.bias is None else y + self.bias
@@ -53,7 +55,9 @@ class Linear(nnx.Module):
         """`residual + self(x)`, where a mesh axis may split the inputs."""
         if run.axis is None:
             return self.biased(ops.matmul(x, self.weight, run.backend, residual, run.live))
-        return self.biased(residual + jax.lax.psum(ops.matmul(x, self.weight, run.backend, None, run.live), run.axis))
+        return self.biased(
+            residual + jax.lax.psum(ops.matmul(x, self.weight, run.backend, None, run.live), run.axis)
+        )
 
 
 def project(x: Hidden, linears: list[Linear], run: Pass) -> list[jax.Array]:
@@ -91,13 +95,17 @@ class Attention(nnx.Module):
         q, k = (y.reshape(len(x), -1, self.head_size) for y in (q, k))
         q, k = ops.rotate((q, k), *run.rotation, run.backend, run.live)
         v = v.reshape(len(x), -1, self.value_size)
-        q, k, v = (run.tap(f"{self.name}.{name}", y) for name, y in (("queries", q), ("keys", k), ("values", v)))
+        q, k, v = (
+            run.tap(f"{self.name}.{name}", y) for name, y in (("queries", q), ("keys", k), ("values", v))
+        )
         scale = self.head_size**-0.5
         if pages is None:
             mixed = ops.causal_attention(q, k, v, run.backend, scale, self.window)
         else:
             placement = run.placements[self.cache_group]
-            mixed, pages = ops.paged_attention(q, k, v, pages, placement, run.backend, scale, self.window, run.live)
+            mixed, pages = ops.paged_attention(
+                q, k, v, pages, placement, run.backend, scale, self.window, run.live
+            )
         mixed = run.tap(f"{self.name}.heads", mixed)
         return self.output.add_to(residual, mixed.reshape(len(x), -1), run), pages
 

@@ -34,5 +34,7 @@ def build(blueprint: Blueprint, backend: ops.Backend) -> Decoder:
         raise blueprint.error(f"this is a mixture of {experts} experts, which Lamina cannot run")
     width = blueprint.count("embedding_length")
     head_size = blueprint.count("attention.key_length", width // blueprint.count("attention.head_count"))
-    blocks = [LlamaBlock(blueprint, f"blk.{i}", width, head_size) for i in range(blueprint.count("block_count"))]
+    blocks = [
+        LlamaBlock(blueprint, f"blk.{i}", width, head_size) for i in range(blueprint.count("block_count"))
+    ]
     return Decoder(blueprint, backend, Rope(blueprint, head_size), blocks)

@@ -18,7 +18,10 @@ class Rope(nnx.Module):
     """Rotates adjacent pairs of dimensions. Every kind of scaling is folded into the frequencies."""
 
     def __init__(self, blueprint: Blueprint, head_size: int) -> None:
-        size, base = blueprint.count("rope.dimension_count", head_size), blueprint.positive("rope.freq_base", 1e4)
+        size, base = (
+            blueprint.count("rope.dimension_count", head_size),
+            blueprint.positive("rope.freq_base", 1e4),
+        )
         if size % 2 or head_size % 2 or size > head_size:
             raise blueprint.error(f"RoPE cannot rotate {size} dimensions of heads of {head_size}")
         frequencies = base ** (-np.arange(0, size, 2) / size)
@@ -27,7 +30,9 @@ class Rope(nnx.Module):
             frequencies /= gguf.dequantize(factors.read(), factors.type)
 
         kind = blueprint.setting("rope.scaling.type", str, "linear")
-        factor = blueprint.setting("rope.scaling.factor", float, blueprint.setting("rope.scale_linear", float, 0))
+        factor = blueprint.setting(
+            "rope.scaling.factor", float, blueprint.setting("rope.scale_linear", float, 0)
+        )
         factor = blueprint.positive("rope.scaling.factor", factor) if factor else 1.0  # 0 stands for none
         magnitude = blueprint.positive("rope.scaling.attn_factor", 1.0)
         if kind == "linear":
@@ -35,7 +40,9 @@ class Rope(nnx.Module):
         elif kind == "yarn":
             stretched = _yarn_ramp(blueprint, size, base)
             frequencies *= 1 - stretched + stretched / factor
-            magnitude *= blueprint.positive("rope.scaling.yarn_attn_factor", 1 + 0.1 * math.log(max(factor, 1)))
+            magnitude *= blueprint.positive(
+                "rope.scaling.yarn_attn_factor", 1 + 0.1 * math.log(max(factor, 1))
+            )
         elif kind != "none":
             raise blueprint.error(f"the RoPE scaling {kind!r} is not among none, linear and yarn")
 

@@ -14,7 +14,7 @@ def submitted(engine: Engine, requests: list[Request]) -> Iterator[None]:
     """Whatever ends the block early, such as Ctrl-C or a closed stream, cancels what is left."""
     try:
         for request in requests:
-            if request.max_tokens == 0 and request.logits is None:
+            if not request.needs_steps:
                 request.finish("length")
         engine.submit(requests)
         yield
@@ -25,8 +25,8 @@ def submitted(engine: Engine, requests: list[Request]) -> Iterator[None]:
 
 def wait_for(request: Request, tokenizer: Tokenizer) -> Completion:
     request.next_token()
-    token_ids, decoder = request.tokens[len(request.prompt_ids) :], tokenizer.decoder(request.prompt_ids)
-    text = "".join(decoder.push(token) for token in token_ids if token not in request.stop_reasons)
+    decoder = tokenizer.decoder(request.prompt_ids)
+    text = "".join(decoder.push(token) for token in request.token_ids if token not in request.stop_reasons)
     return _completion(request, text + decoder.finish())
 
 
@@ -46,7 +46,7 @@ def _completion(request: Request, text: str) -> Completion:
     return Completion(
         text=text,
         stop_reason=request.stop_reason,
-        token_ids=request.tokens[len(request.prompt_ids) :],
+        token_ids=request.token_ids,
         prompt_ids=request.prompt_ids,
         logprobs=request.logprobs if request.options.logprobs else None,
         settings=request.options,

@@ -1,9 +1,11 @@
 """The thread that runs steps. No interrupt reaches it, so none can come between donating and rebinding."""
 
+import collections
 import dataclasses
 import math
 import queue
 import threading
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -20,8 +22,15 @@ from lamina.runtime.scheduler import Scheduler, Seat
 from lamina.runtime.step import Outputs
 from lamina_ops import PAGE_SIZE
 
-import os
-STEP_TOKENS = int(os.environ.get("STEP", 256))
+STEP_TOKENS = 256  # more would not be faster, and would hold running decodes up for longer
+
+
+class Flight(NamedTuple):
+    """A step that has started and has not been read."""
+
+    requests: list[Request]
+    runs: list[Run]
+    outputs: Outputs
 
 
 class Engine:
@@ -30,7 +39,8 @@ class Engine:
         self._sequence_bucket = bucket(budget.max_sequences)
         step_tokens = max(STEP_TOKENS, self._sequence_bucket)
         self.scheduler = Scheduler(budget.pages, PAGE_SIZE, budget.context, budget.max_sequences, step_tokens)
-        self._programs = Programs(weights, budget.pages)
+        self._programs = Programs(weights, budget.pages, step_tokens)
+        self._flights: collections.deque[Flight] = collections.deque()
         # A queue and no lock, as the garbage collector may call `close` on any thread at any moment.
         self._inbox: queue.SimpleQueue[list[Request]] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._serve, name="lamina-engine", daemon=True)
@@ -59,51 +69,71 @@ class Engine:
     def _serve(self) -> None:
         with jax.default_device(self._programs.device):
             while not self.closed:
-                self._receive()
-                if plan := self.scheduler.plan():
-                    self._try_step(plan)
-                else:
-                    self.scheduler.waiting += self._inbox.get()
+                try:
+                    self._turn()
+                except Exception as error:
+                    self._programs.reset()  # the cache may have been donated
+                    self._fail([seat.request for seat in self.scheduler.running], error)
         self._receive()
-        for request in self.scheduler.requests:
-            request.fail(self._closed_error())
+        self._fail(self.scheduler.requests, self._closed_error())
         del self._programs
+
+    def _turn(self) -> None:
+        """Start a step, then read the one before it, so that the device does not wait for the host."""
+        self._receive()
+        if plan := self.scheduler.plan():
+            self._start(plan)
+        elif not self._flights:
+            self.scheduler.waiting += self._inbox.get()
+        while len(self._flights) > bool(plan):
+            self._land()
 
     def _receive(self) -> None:
         while not self._inbox.empty():
             self.scheduler.waiting += self._inbox.get()
 
-    def _try_step(self, plan: list[tuple[Seat, int]]) -> None:
-        try:
-            self._step(plan)
-        except Exception as error:
-            self._programs.drop_cache()  # it may have been donated
-            for seat in self.scheduler.running:
-                seat.request.fail(error)
+    def _fail(self, requests: list[Request], error: Exception) -> None:
+        in_flight = [request for flight in self._flights for request in flight.requests]
+        self._flights.clear()
+        for request in [*in_flight, *requests]:
+            request.fail(error)
 
-    def _step(self, plan: list[tuple[Seat, int]]) -> None:
-        runs = [_run(seat, count) for seat, count in plan]
-        size, wanted = bucket(sum(count for _, count in plan)), sum(run.outputs for run in runs)
+    def _start(self, plan: list[tuple[Seat, int]]) -> None:
+        requests = [seat.request for seat, _ in plan]
+        size, wanted = bucket(sum(count for _, count in plan)), sum(_run(*entry).outputs for entry in plan)
         output_size = next(n for n in (1, min(size, self._sequence_bucket), size) if n >= wanted)
+        if self._flights and not self._programs.is_compiled(size, output_size):
+            self._land()  # a token that is ready must not wait for the compiler
+        runs = [_run(*entry) for entry in plan]
         batch = MicroBatch.pack(runs, self.scheduler.page_table, size, output_size)
-        owners = [seat.request for (seat, _), run in zip(plan, runs, strict=True) for _ in range(run.outputs)]
+        owners = [request for request, run in zip(requests, runs, strict=True) for _ in range(run.outputs)]
         sampling, keys = _sampling(owners, output_size)
         outputs = self._programs.run(dataclasses.replace(batch, sampling=sampling), keys)
-        self._deliver(plan, runs, outputs)
-
-    def _deliver(self, plan: list[tuple[Seat, int]], runs: list[Run], outputs: Outputs) -> None:
-        tokens, logprobs, end = np.asarray(outputs.tokens).tolist(), np.asarray(outputs.logprobs).tolist(), 0
-        for (seat, count), run in zip(plan, runs, strict=True):
-            request, start, end = seat.request, end, end + run.outputs
+        self._flights.append(Flight(requests, runs, outputs))
+        for seat, count in plan:
             seat.written += count
+        for row, request in enumerate(owners):
+            if request.logits is None:
+                request.tokens.append(self._programs.stand_in(row))
+        for seat, _ in plan:
+            seat.request.logit_rows = seat.written
+
+    def _land(self) -> None:
+        requests, runs, outputs = self._flights[0]
+        tokens, logprobs, end = np.asarray(outputs.tokens).tolist(), np.asarray(outputs.logprobs).tolist(), 0
+        for request, run in zip(requests, runs, strict=True):
+            start, end = end, end + run.outputs
+            if request.is_over:  # it stopped in the step before, when this one had already started
+                continue
             if not all(map(math.isfinite, logprobs[start:end])):
                 request.fail(file_error(self.name, NOT_FINITE))
             elif request.logits is not None:
-                request.logits[run.start : seat.written] = np.asarray(outputs.logits)[start:end]
-                if seat.written == len(request.tokens):
+                request.logits[run.start : run.start + run.outputs] = np.asarray(outputs.logits)[start:end]
+                if run.start + run.outputs == len(request.tokens):
                     request.finish("length")
             elif run.outputs:
-                request.append(tokens[start], logprobs[start])
+                request.accept(tokens[start], logprobs[start])
+        self._flights.popleft()
 
 
 NOT_FINITE = (
@@ -125,5 +155,5 @@ def _sampling(owners: list[Request], size: int) -> tuple[Sampling, np.ndarray]:
     for row, request in enumerate(owners):
         if (options := request.options).temperature:
             temperature[row], top_k[row], top_p[row] = options.temperature, options.top_k, options.top_p
-            draws[row], keys[row] = request.generated, request.key
+            draws[row], keys[row] = request.draws, request.key
     return Sampling(temperature, top_k, top_p, draws), keys

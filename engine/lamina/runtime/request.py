@@ -27,9 +27,12 @@ class Request:
         seed = secrets.randbits(32) if options.seed is None else options.seed
         self.prompt_ids, self.options = prompt_ids, dataclasses.replace(options, seed=seed)
         self.key = request_key(seed, prompt_ids)
-        self.tokens = list(prompt_ids)
+        self.tokens = list(prompt_ids)  # the last may stand for one that a running step has yet to draw
         self.logprobs: list[float] = []
-        self.logits: np.ndarray | None = None  # if the caller sets it, it gets every row and no token is drawn
+        self.logits: np.ndarray | None = (
+            None  # if the caller sets it, it gets every row and no token is drawn
+        )
+        self.logit_rows = 0  # asked of the steps so far
 
         room = context - len(prompt_ids)
         self.max_tokens = room if options.max_tokens is None else min(room, options.max_tokens)
@@ -46,8 +49,18 @@ class Request:
     def generated(self) -> int:
         return len(self.logprobs)
 
-    def append(self, token: int, logprob: float) -> None:
-        self.tokens.append(token)
+    @property
+    def draws(self) -> int:
+        """The tokens generated, and those on their way."""
+        return len(self.tokens) - len(self.prompt_ids)
+
+    @property
+    def token_ids(self) -> list[int]:
+        return self.tokens[len(self.prompt_ids) :][: self.generated]
+
+    def accept(self, token: int, logprob: float) -> None:
+        """Put a token in the place of its stand-in."""
+        self.tokens[len(self.prompt_ids) + self.generated] = token
         self.logprobs.append(logprob)
         self.token_seconds.append(time.perf_counter() - self.queued_at)
         if token in self.stop_reasons:
@@ -69,6 +82,12 @@ class Request:
     @property
     def is_over(self) -> bool:
         return self.cancelled or self.stop_reason is not None
+
+    @property
+    def needs_steps(self) -> bool:
+        if self.logits is not None:
+            return not self.is_over and self.logit_rows < len(self.tokens)
+        return not self.is_over and self.draws < self.max_tokens
 
     def next_token(self) -> int | None:
         """Wait for a streamed token, or for the end."""

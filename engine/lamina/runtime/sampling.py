@@ -18,7 +18,7 @@ TINY = 1e-30
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Sampling:
-    """Settings for each row of logits, or scalars for all. They are data, so changing one compiles nothing."""
+    """Settings for each row of logits, or scalars for all. They are data: changing one compiles nothing."""
 
     temperature: Float[ArrayLike, " *rows"] = 0.0
     top_k: Int[ArrayLike, " *rows"] = 0
@@ -63,14 +63,19 @@ def sample(
         k_share, ones = (jnp.minimum(top_k, vocabulary) - 0.5) / vocabulary, jnp.ones_like(logits)
         k_weights = truncate(all_weights, top_k > 0, lambda: ops.cutoff(logits, ones, k_share, backend, live))
         p_share = jnp.maximum(top_p, TINY)
-        weights = truncate(k_weights, top_p < 1, lambda: ops.cutoff(logits, k_weights, p_share, backend, live))
+        weights = truncate(
+            k_weights, top_p < 1, lambda: ops.cutoff(logits, k_weights, p_share, backend, live)
+        )
         # With the lowest id as the highest score, the cutoff inverts the cumulative distribution.
         order = -jnp.arange(vocabulary, dtype=jnp.float32)
         drawn = -ops.cutoff(order, weights, 1 - _uniform(key, draws), backend, live)
         return jnp.where(temperature > 0, drawn.astype(jnp.int32), best)
 
     tokens = jax.lax.cond((temperature > 0).any(), draw, lambda: best)
-    logprobs, is_live = logit_of(tokens)[:, 0] - log_total, jnp.arange(rows) < (rows if live is None else live)
+    logprobs, is_live = (
+        logit_of(tokens)[:, 0] - log_total,
+        jnp.arange(rows) < (rows if live is None else live),
+    )
     return jnp.where(is_live, tokens, 0), jnp.where(is_live, logprobs, 0)
 
 

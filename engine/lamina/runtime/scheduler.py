@@ -22,7 +22,9 @@ class Scheduler:
     """First come, first served. When pages run out, the newest request gives its own back and starts again
     later, which cannot change its result."""
 
-    def __init__(self, pages: int, page_size: int, context: int, max_sequences: int, step_tokens: int) -> None:
+    def __init__(
+        self, pages: int, page_size: int, context: int, max_sequences: int, step_tokens: int
+    ) -> None:
         self.page_size, self.step_tokens = page_size, step_tokens
         self.page_table = np.zeros((max_sequences, -(-context // page_size)), np.int32)
         self.free_pages = list(reversed(range(pages)))
@@ -36,7 +38,7 @@ class Scheduler:
 
     def plan(self) -> list[tuple[Seat, int]]:
         """The seats in the next step, each with its count of tokens. Empty only when there is no work."""
-        for seat in [seat for seat in self.running if seat.request.is_over]:
+        for seat in [seat for seat in self.running if not seat.request.needs_steps]:
             self._release(seat)
         plan: list[tuple[Seat, int]] = []
         budget = self.step_tokens
@@ -55,7 +57,7 @@ class Scheduler:
         return -(-len(request.tokens) // self.page_size)
 
     def _admit(self) -> bool:
-        while self.waiting and self.waiting[0].is_over:
+        while self.waiting and not self.waiting[0].needs_steps:
             self.waiting.popleft()
         if not (self.waiting and self.free_rows):
             return False

@@ -25,7 +25,9 @@ class Setup:
     @classmethod
     def open(cls, source: str | os.PathLike[str], options: Mapping[str, Any]) -> "Setup":
         settings = parse(LoadOptions, options)
-        return cls.plan(open_checkpoint(source, quantize=settings.quantize, overrides=settings.overrides), settings)
+        return cls.plan(
+            open_checkpoint(source, quantize=settings.quantize, overrides=settings.overrides), settings
+        )
 
     @classmethod
     def plan(cls, checkpoint: Checkpoint, options: LoadOptions) -> "Setup":

@@ -47,7 +47,9 @@ def paged_attention(
     exact = backend.precision == "exact"
     reference = functools.partial(xla.paged_attention, scale=scale, window=span, exact=exact)
     kernel = functools.partial(cpu.paged_attention, scale=scale, window=span)
-    return dispatch(backend, reference, kernel, live, *(x.astype(jnp.float32) for x in (q, k, v)), pages, placement)
+    return dispatch(
+        backend, reference, kernel, live, *(x.astype(jnp.float32) for x in (q, k, v)), pages, placement
+    )
 
 
 @functools.partial(jax.jit, static_argnames=("backend", "scale", "window"))
@@ -64,7 +66,9 @@ def causal_attention(
     def kernel(device: Cpu, live: jax.Array, q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
         slots, count = jnp.arange(len(q)), math.ceil(len(q) / PAGE_SIZE)
         pages = KeyValuePages.empty(count, *k.shape[1:], v.shape[-1], jnp.float32)
-        return paged_attention(q, k, v, pages, Placement(0 * slots, slots, jnp.arange(count)[None]), backend, scale, window)[0]
+        return paged_attention(
+            q, k, v, pages, Placement(0 * slots, slots, jnp.arange(count)[None]), backend, scale, window
+        )[0]
 
     reference = functools.partial(
         xla.causal_attention, scale=scale, window=window or NO_WINDOW, exact=backend.precision == "exact"

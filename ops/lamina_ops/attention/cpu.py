@@ -70,7 +70,9 @@ def _load(pool: Pointer, offset: Value | int) -> Value:
     return pool.load(offset) if pool.element == F32 else pool.load(offset).to(F32)
 
 
-def write(code: Code, task: Value, *, k: Pointer, v: Pointer, live: Pointer, rows: Value, **tables: Any) -> None:
+def write(
+    code: Code, task: Value, *, k: Pointer, v: Pointer, live: Pointer, rows: Value, **tables: Any
+) -> None:
     paging = Paging(**tables)
     heads = paging.heads
     for row in live_rows(task, live, rows, PAGE_SIZE):
@@ -91,7 +93,9 @@ def write(code: Code, task: Value, *, k: Pointer, v: Pointer, live: Pointer, row
 class Queries:
     """The queries of one task, on the stack, each with the state of its running softmax."""
 
-    def __init__(self, code: Code, heads: Heads, capacity: int, tile: int, vectors: int, window: Value) -> None:
+    def __init__(
+        self, code: Code, heads: Heads, capacity: int, tile: int, vectors: int, window: Value
+    ) -> None:
         self.code, self.heads, self.tile, self.vectors, self.window = code, heads, tile, vectors, window
         self.scaled, self.slots = code.stack(F32, capacity * heads.key_size), code.stack(I64, capacity)
         self.peaks, self.totals = code.stack(F32, capacity), code.stack(F32, capacity * LANES)
@@ -134,8 +138,12 @@ class Queries:
             index, weights = first + q, self.weights + q * BLOCK
             scores = []
             for start in range(0, BLOCK, LANES):
-                age = (self.slots[index] - block_start).to(I32) - code.constant(range(start, start + LANES), I32)
-                scores.append(code.where((age >= 0) & (age < self.window.to(I32)), weights.load(start), -math.inf))
+                age = (self.slots[index] - block_start).to(I32) - code.constant(
+                    range(start, start + LANES), I32
+                )
+                scores.append(
+                    code.where((age >= 0) & (age < self.window.to(I32)), weights.load(start), -math.inf)
+                )
             peak = code.maximum(functools.reduce(code.maximum, scores).max(), self.peaks[index])
             fade, shares = exp2(self.peaks[index] - peak), [exp2(score - peak) for score in scores]
             self.peaks[index], self.fades[q] = peak, fade
@@ -144,7 +152,9 @@ class Queries:
             for page, share in enumerate(shares):
                 weights[page * PAGE_SIZE] = share
 
-    def mix(self, first: Value, values: Pointer, element: Any, begin: Value, end: Value, ahead: Pointer) -> None:
+    def mix(
+        self, first: Value, values: Pointer, element: Any, begin: Value, end: Value, ahead: Pointer
+    ) -> None:
         """Add the weighted values at offsets `begin` to `end` of the block. The rest may hold anything."""
         code, size = self.code, self.heads.value_size
         mixed = self.mixed + first * size
@@ -174,7 +184,9 @@ def _sweep(queries: Queries, count: Value, paging: Paging, row: Value, head: Val
     values = code.stack(ADDRESS, 2 * PAGES_PER_BLOCK)
     oldest = code.maximum(0, queries.slots[0] - window + 1)
     for block in code.range(oldest // BLOCK, queries.slots[count - 1] // BLOCK + 1):
-        pages = [paging.page(row, head, block * PAGES_PER_BLOCK + page) for page in range(2 * PAGES_PER_BLOCK)]
+        pages = [
+            paging.page(row, head, block * PAGES_PER_BLOCK + page) for page in range(2 * PAGES_PER_BLOCK)
+        ]
         keys = [page[0] for page in pages]
         for index, page in enumerate(pages):
             values[index] = page[1].address()
@@ -203,7 +215,9 @@ def attend(
 
         def continues_run(row: Value = row) -> Value:
             other = code.minimum(cursor.value, stop - 1)
-            follows = sequences[other].equals(sequences[row]) & slots[other].equals(slots[row] + (other - row).to(I32))
+            follows = sequences[other].equals(sequences[row]) & slots[other].equals(
+                slots[row] + (other - row).to(I32)
+            )
             return (cursor.value < stop) & follows & paging.is_placed(other)
 
         def position(index: Value, row: Value = row) -> Value:

@@ -49,7 +49,9 @@ def paged_attention(
         def visit(state: State, step: tuple[jax.Array, jax.Array]) -> tuple[State, None]:
             age = slots[:, None] - (step[0] * len(offsets) + offsets)
             visible = (age >= 0) & (age < window)
-            return jax.lax.cond(visible.any(), add_stretch, lambda *same: same[0], state, step[1], visible), None
+            return jax.lax.cond(
+                visible.any(), add_stretch, lambda *same: same[0], state, step[1], visible
+            ), None
 
         zeros = jnp.zeros_like(q[..., :1])
         start = (zeros + LOWEST_PEAK, zeros, zeros.repeat(v.shape[-1], axis=-1))

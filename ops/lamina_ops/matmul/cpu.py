@@ -23,11 +23,9 @@ from lamina_ops.native.launch import Cpu, Input, Job, Output, Size
 from lamina_ops.native.rows import live_count, pad_to, row_job
 from lamina_ops.quant.formats import Format
 from lamina_ops.quant.matrix import QuantizedMatrix
-import os
-E = lambda k, d: int(os.environ.get(k, d))
 
 VECTOR_BYTES = 4 * LANES  # also a cache line
-TOKENS_PER_TILE, TOKENS_PER_TASK = E("TT", 4), 256
+TOKENS_PER_TILE, TOKENS_PER_TASK = 4, 256
 PANEL_BYTES = 24 << 10
 STREAM_PREFETCH_BYTES = 4096
 PANEL_PREFETCH_LINES = 3  # for each tile, in each turn of the inner loop
@@ -46,9 +44,9 @@ class Tiling:
         narrow = min(tokens, TOKENS_PER_TILE)
         if scheme is None:  # a float sum is one long chain of dependent steps, so several run side by side
             return cls(isa.vectors, narrow, unpacks=tokens > narrow or format.codes is not None)
-        if tokens <= (8 if isa.vectors > 1 else E("DIRECT", 4)):
+        if tokens <= (8 if isa.vectors > 1 else 4):
             return cls(1, tokens, unpacks=False)
-        return cls(E("R", min(isa.vectors, 3)), narrow, unpacks=True)  # each cell takes two registers
+        return cls(min(isa.vectors, 3), narrow, unpacks=True)  # each cell takes two registers
 
 
 @dataclasses.dataclass
@@ -124,11 +122,15 @@ class Slab:
             # While this panel is used, the next one's words arrive at an even pace, or the next slab's.
             following = code.where(first + count < self.blocks, first + count, self.blocks * tiles)
             turns = count * parts * ((self.token_count + self.tiling.tokens - 1) // self.tiling.tokens)
-            pace = code.minimum(PANEL_PREFETCH_LINES * VECTOR_BYTES, code.value(4 * capacity * self.block_size) // turns + 1)
+            pace = code.minimum(
+                PANEL_PREFETCH_LINES * VECTOR_BYTES, code.value(4 * capacity * self.block_size) // turns + 1
+            )
             ahead.value = 4 * self.block_size * following
             self._sweep(first * self.format.columns, count * parts, columns, read)
 
-    def _sweep(self, start: Value, count: Value, columns: int, read: Callable[[Value], Sequence[Block]]) -> None:
+    def _sweep(
+        self, start: Value, count: Value, columns: int, read: Callable[[Value], Sequence[Block]]
+    ) -> None:
         """Add to every token's sums the products of `count` blocks of `columns`, from column `start` on."""
         code, tokens = self.code, self.tiling.tokens
         for token in code.range(0, self.token_count, tokens):
@@ -140,7 +142,9 @@ class Slab:
                 first = self.x + group * (self.width // RECORD_COLUMNS) * records.size
                 products = ByteProducts(totals, first, records, self.isa)
             else:
-                rows = [self.first_token + code.minimum(token + t, self.token_count - 1) for t in range(tokens)]
+                rows = [
+                    self.first_token + code.minimum(token + t, self.token_count - 1) for t in range(tokens)
+                ]
                 products = FloatProducts(totals, [self.x + row * self.width for row in rows])
             for index in code.range(0, count):
                 products.add(read(index), start + index * columns, columns)
@@ -158,7 +162,9 @@ def multiply(
     token_count = code.minimum(TOKENS_PER_TASK, live_count(live, tokens) - first_token)
     last_tile = code.where(token_count > 0, code.minimum(first_tile + tiles_per_task, tiles), 0)
     for tile in code.range(first_tile, last_tile, tiling.tiles):
-        slab = Slab(**matrix, tiles=tiles, tiling=tiling, tile=tile, first_token=first_token, token_count=token_count)
+        slab = Slab(
+            **matrix, tiles=tiles, tiling=tiling, tile=tile, first_token=first_token, token_count=token_count
+        )
         if tiling.unpacks:
             slab.run_panels()
         else:
@@ -176,7 +182,9 @@ def matmul(
 ) -> tuple[jax.Array, ...]:  # fmt: skip
     tokens, live_input = len(x), Input(live)
     # Each task that starts costs a stall on memory, and the last to end leaves the other threads idle.
-    words_per_task = sum(matrix.words.size for matrix in matrices) / (cpu.threads * (E("TASKS", 4) if tokens <= 32 else 16))
+    words_per_task = sum(matrix.words.size for matrix in matrices) / (
+        cpu.threads * (4 if tokens <= 32 else 16)
+    )
     roundings: dict[tuple[Records, int], tuple[Job, Output]] = {}
     products, outputs = [], []
     for matrix in matrices:
@@ -201,6 +209,8 @@ def matmul(
 
 
 def _rounding(x: jax.Array, records: Records, live: Input) -> tuple[Job, Output]:
-    rounded = Output((math.ceil(len(x) / records.tokens), x.shape[1] // RECORD_COLUMNS, records.size), np.int8)
+    rounded = Output(
+        (math.ceil(len(x) / records.tokens), x.shape[1] // RECORD_COLUMNS, records.size), np.int8
+    )
     arguments = {"x": Input(x), "rounded": rounded, "columns": Size(x.shape[1]), "records": records}
     return row_job(round_row, x.shape, live, **arguments), rounded

@@ -37,7 +37,9 @@ class Records:
         return (record + self.tokens * RECORD_COLUMNS).view(F32) + token
 
 
-def round_row(code: Code, row: Value, *, x: Pointer, rounded: Pointer, columns: Value, records: Records) -> None:
+def round_row(
+    code: Code, row: Value, *, x: Pointer, rounded: Pointer, columns: Value, records: Records
+) -> None:
     scheme, token = records.scheme, row % records.tokens
     first = rounded + row // records.tokens * (columns // RECORD_COLUMNS) * records.size
     for column in code.range(0, columns, scheme.span):

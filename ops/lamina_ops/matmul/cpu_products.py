@@ -35,7 +35,9 @@ class ByteProducts:
     def add(self, blocks: Sequence[Block], first: Value, columns: int) -> None:
         span = self.scheme.span
         for column in range(0, columns, self.scheme.group):
-            record = self.first_record + (first // RECORD_COLUMNS + column // RECORD_COLUMNS) * self.records.size
+            record = (
+                self.first_record + (first // RECORD_COLUMNS + column // RECORD_COLUMNS) * self.records.size
+            )
             self._add_group(blocks, record, column)
             if (column + self.scheme.group) % span == 0:
                 self._end_span(record)

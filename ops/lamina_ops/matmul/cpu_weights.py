@@ -115,7 +115,10 @@ class UnpackedBlock:
         else:
             values = [packed.bytes(first_column // 4 + quad) for quad in range(8)]
             for group in range(first_column // self.scheme.group, (first_column + 32) // self.scheme.group):
-                values += [packed.scale(group), *([packed.minimum(group)] if self.scheme.has_minimums else [])]
+                values += [
+                    packed.scale(group),
+                    *([packed.minimum(group)] if self.scheme.has_minimums else []),
+                ]
         for index, value in enumerate(values):
             self.vectors[index * LANES] = value
 

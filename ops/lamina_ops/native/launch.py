@@ -58,7 +58,9 @@ class Job:
         for index, (name, value) in enumerate(self.variables.items()):
             word = Pointer(code, words.ir, I64)[index]
             if isinstance(value, Input | Output):
-                arguments[name] = (Pointer(code, buffers.ir, ADDRESS) + word).follow(ELEMENTS[value.dtype.name])
+                arguments[name] = (Pointer(code, buffers.ir, ADDRESS) + word).follow(
+                    ELEMENTS[value.dtype.name]
+                )
             else:
                 arguments[name] = word.to(I32).view(F32) if isinstance(value, float) else word
         self.kernel(code, task, **arguments, **self.constants)

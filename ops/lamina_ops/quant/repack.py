@@ -35,7 +35,9 @@ def _negated(raw: np.ndarray, byte: int) -> np.ndarray:
 
 
 # For each half of Q5's 32 high bits: where those bits go in a plane with runs of 4.
-_SPREAD_HIGH_BITS = _pack(np.pad(_fields(np.arange(2**16, dtype=np.uint16)[:, None], 1), ((0, 0), (0, 16))), 1, 4)
+_SPREAD_HIGH_BITS = _pack(
+    np.pad(_fields(np.arange(2**16, dtype=np.uint16)[:, None], 1), ((0, 0), (0, 16))), 1, 4
+)
 
 
 def _high_bits(raw: np.ndarray, byte: int) -> np.ndarray:
@@ -87,7 +89,9 @@ class _Grid:
 
 _GRIDS = (
     _Grid("IQ1_S", 8, lambda raw: _word(raw, 34, count=8) >> 12 & 7),
-    _Grid("IQ1_M", 8, lambda raw: _fields(_word(raw, 48, count=4), 3).reshape(-1, 4, 5)[..., :4].reshape(-1, 16)),
+    _Grid(
+        "IQ1_M", 8, lambda raw: _fields(_word(raw, 48, count=4), 3).reshape(-1, 4, 5)[..., :4].reshape(-1, 16)
+    ),
     _Grid("IQ2_XXS", 8, lambda raw: raw[:, 9::8] >> 4),
     _Grid("IQ2_XS", 8, lambda raw: _fields(raw[:, 66:], 4)),
     _Grid("IQ2_S", 8, lambda raw: _fields(raw[:, 74:], 4)),

@@ -37,7 +37,9 @@ def swiglu(
 ) -> Float[Array, "rows width"]:
     """`silu(gate) * up`."""
     rows, width = gate.shape
-    return dispatch(backend, xla.swiglu, cpu.swiglu, live, _floats(gate, rows, width), _floats(up, rows, width))
+    return dispatch(
+        backend, xla.swiglu, cpu.swiglu, live, _floats(gate, rows, width), _floats(up, rows, width)
+    )
 
 
 @functools.partial(jax.jit, static_argnames="backend")
@@ -51,7 +53,9 @@ def rotate(
     """`x * cos + partner * sin` for each head of each array. Dimensions 0 and 1 are partners, and so on."""
     rows, size = cos.shape
     xs = tuple(_floats(x, rows, x.shape[1], size) for x in xs)
-    return dispatch(backend, xla.rotate, cpu.rotate, live, xs, _floats(cos, rows, size), _floats(sin, rows, size))
+    return dispatch(
+        backend, xla.rotate, cpu.rotate, live, xs, _floats(cos, rows, size), _floats(sin, rows, size)
+    )
 
 
 @functools.partial(jax.jit, static_argnames="backend")

@@ -33,7 +33,15 @@ def _sum(width: Value, term: Callable[[Value], Value]) -> Value:
 
 
 def _normalize(
-    code: Code, row: Value, *, x: Pointer, weight: Pointer, out: Pointer, width: Value, count: Value, epsilon: Value
+    code: Code,
+    row: Value,
+    *,
+    x: Pointer,
+    weight: Pointer,
+    out: Pointer,
+    width: Value,
+    count: Value,
+    epsilon: Value,
 ) -> None:
     x, out = x + row * width, out + row * width
     mean_square = _sum(width, lambda at: x.load(at) * x.load(at)) / count
@@ -59,33 +67,46 @@ def _gate(code: Code, row: Value, *, gate: Pointer, up: Pointer, out: Pointer, w
 
 def swiglu(cpu: Cpu, live: jax.Array, gate: jax.Array, up: jax.Array) -> jax.Array:
     out = Output.in_place(pad_to(gate))
-    job = row_job(_gate, gate.shape, Input(live), gate=out, up=Input(pad_to(up)), out=out, width=Size(out.shape[1]))
+    job = row_job(
+        _gate, gate.shape, Input(live), gate=out, up=Input(pad_to(up)), out=out, width=Size(out.shape[1])
+    )
     return cpu.launch([[job]], [out])[0][:, : gate.shape[1]]
 
 
-def _rotate(code: Code, row: Value, *, x: Pointer, cos: Pointer, sin: Pointer, heads: Value, size: Value) -> None:
+def _rotate(
+    code: Code, row: Value, *, x: Pointer, out: Pointer, cos: Pointer, sin: Pointer, heads: Value, size: Value
+) -> None:
     for at in code.range(0, size, LANES):
         cosines, sines = cos.load(row * size + at), sin.load(row * size + at)
         for head in code.range(row * heads, (row + 1) * heads):
             value = x.load(head * size + at)
-            x[head * size + at] = code.fma(value, cosines, value.shuffle([i ^ 1 for i in range(LANES)]) * sines)
+            out[head * size + at] = code.fma(
+                value, cosines, value.shuffle([i ^ 1 for i in range(LANES)]) * sines
+            )
 
 
 def rotate(
     cpu: Cpu, live: jax.Array, xs: tuple[jax.Array, ...], cos: jax.Array, sin: jax.Array
 ) -> tuple[jax.Array, ...]:
-    outs, count = [Output.in_place(pad_to(x)) for x in xs], Input(live)
+    outs, count = [Output(pad_to(x).shape) for x in xs], Input(live)
     tables = {"cos": Input(pad_to(cos)), "sin": Input(pad_to(sin)), "size": Size(outs[0].shape[2])}
-    jobs = [row_job(_rotate, out.shape, count, x=out, heads=Size(out.shape[1]), **tables) for out in outs]
+    jobs = [
+        row_job(_rotate, out.shape, count, x=Input(pad_to(x)), out=out, heads=Size(x.shape[1]), **tables)
+        for x, out in zip(xs, outs, strict=True)
+    ]
     return tuple(result[..., : cos.shape[1]] for result in cpu.launch([jobs], outs))
 
 
-def _summarize(code: Code, row: Value, *, logits: Pointer, best: Pointer, log_total: Pointer, width: Value) -> None:
+def _summarize(
+    code: Code, row: Value, *, logits: Pointer, best: Pointer, log_total: Pointer, width: Value
+) -> None:
     logits = logits + row * width
     peak = _fold(width, code.full(-math.inf), logits.load, code.maximum)
 
     def index_if_peak(at: Value) -> Value:
-        return code.where(logits.load(at) < peak, width.to(I32), code.constant(range(LANES), I32) + at.to(I32))
+        return code.where(
+            logits.load(at) < peak, width.to(I32), code.constant(range(LANES), I32) + at.to(I32)
+        )
 
     best[row] = _fold(width, width.to(I32).splat(), index_if_peak, code.minimum)
     total = _sum(width, lambda at: exp2((logits.load(at) - peak) * LOG2_E))
