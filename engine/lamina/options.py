@@ -31,7 +31,7 @@ class LoadOptions:
     cache_bytes: Annotated[int, Field(ge=1)] | None = None
     """The most memory for keys and values. Default: 512 MiB, or one full context if that is more."""
     precision: Literal["fast", "exact"] = "fast"
-    """With exact, all is computed and cached in float32. Fast may round activations, and caches in float16."""
+    """Exact computes and caches in float32. Fast may round activations, and caches in float16."""
     quantize: str | None = None
     """Quantize float weights at load, to a type such as Q8_0."""
     overrides: Annotated[dict[str, Any], pydantic.AfterValidator(_dotted)] | None = None

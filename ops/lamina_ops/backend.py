@@ -46,11 +46,16 @@ class Backend:
         return Cpu(isa, self.threads) if isa else None
 
 
+def default_device() -> Any:
+    """Where JAX puts new arrays, which a `jax.default_device` block can change."""
+    with jax.ensure_compile_time_eval():
+        (device,) = jax.device_put(0).devices()
+    return device
+
+
 def implementations() -> list[str]:
     """Those that JAX's default device can run, the fastest first."""
-    device = jax.config.jax_default_device
-    platform = getattr(device, "platform", device) or jax.default_backend()
-    native = platform == "cpu" and sys.platform != "win32" and ffi.is_known()
+    native = default_device().platform == "cpu" and sys.platform != "win32" and ffi.is_known()
     return [*(isa.name for isa in host_instruction_sets() if native), "xla"]
 
 

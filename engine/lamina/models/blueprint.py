@@ -13,6 +13,7 @@ import numpy as np
 
 from lamina.loading import Checkpoint, Tensor
 from lamina_ops import FORMATS, QuantizedMatrix
+from lamina_ops.backend import default_device
 
 HUGE_PAGE = 2 << 20
 MAX_COUNT = 1 << 24  # of anything that a key counts: layers, heads, columns, positions
@@ -71,8 +72,7 @@ class Blueprint:
     def fill(self, model: Tree, threads: int) -> Tree:
         """The model with its weights in place of the stand-ins."""
         stand_ins, structure = jax.tree.flatten(model)
-        # Arrays made in other threads would not follow a `jax.default_device` block in this one.
-        (device,) = jax.device_put(np.zeros(1)).devices()
+        device = default_device()  # other threads would not follow a `jax.default_device` block in this one
         allocate = _arena(stand_ins) if device.platform == "cpu" else _zeros
 
         def read(stand_in: Any) -> Any:
@@ -88,7 +88,7 @@ class Blueprint:
             return jax.device_put(values, device, may_alias=True)
 
         with ThreadPoolExecutor(min(threads, 16)) as workers:
-            return structure.unflatten(list(workers.map(read, stand_ins)))
+            return jax.tree.unflatten(structure, list(workers.map(read, stand_ins)))
 
     def _within(self, key: str, value: Any, limit: float) -> Any:
         if not 0 < value <= limit:
@@ -105,7 +105,7 @@ def _zeros(stand_in: Any) -> np.ndarray:
 
 
 def _arena(stand_ins: list[Any]) -> Callable[[Any], np.ndarray]:
-    """One block of memory for all weights, in huge pages: decode reads it about 15% faster."""
+    """One block of memory for all weights, in huge pages, which decode reads faster."""
     sizes = [size + -size % 64 for size in map(byte_count, stand_ins)]
     memory = mmap.mmap(-1, sum(sizes) + 2 * HUGE_PAGE, access=mmap.ACCESS_COPY)
     with contextlib.suppress(AttributeError, OSError):  # only Linux has them, and not every kernel

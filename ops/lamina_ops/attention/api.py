@@ -65,7 +65,7 @@ def causal_attention(
 
     def kernel(device: Cpu, live: jax.Array, q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
         slots, count = jnp.arange(len(q)), math.ceil(len(q) / PAGE_SIZE)
-        pages = KeyValuePages.empty(count, *k.shape[1:], v.shape[-1], jnp.float32)
+        pages = KeyValuePages.empty(count, k.shape[1], k.shape[2], v.shape[2], jnp.float32)
         return paged_attention(
             q, k, v, pages, Placement(0 * slots, slots, jnp.arange(count)[None]), backend, scale, window
         )[0]

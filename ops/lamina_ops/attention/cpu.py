@@ -215,10 +215,8 @@ def attend(
 
         def continues_run(row: Value = row) -> Value:
             other = code.minimum(cursor.value, stop - 1)
-            follows = sequences[other].equals(sequences[row]) & slots[other].equals(
-                slots[row] + (other - row).to(I32)
-            )
-            return (cursor.value < stop) & follows & paging.is_placed(other)
+            follows = slots[other].equals(slots[row] + (other - row).to(I32)) & paging.is_placed(other)
+            return (cursor.value < stop) & sequences[other].equals(sequences[row]) & follows
 
         def position(index: Value, row: Value = row) -> Value:
             return ((row + index // heads.group) * heads.kv + head) * heads.group + index % heads.group

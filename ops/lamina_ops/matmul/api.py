@@ -1,5 +1,5 @@
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -8,6 +8,7 @@ from jaxtyping import Array, Float, Int
 
 from lamina_ops.backend import Backend, dispatch
 from lamina_ops.matmul import cpu, xla
+from lamina_ops.native.launch import Cpu
 from lamina_ops.quant.matrix import QuantizedMatrix
 
 
@@ -42,5 +43,28 @@ def _matmul(
         if add is not None:
             add = jnp.broadcast_to(add.astype(jnp.float32), (len(x), matrix.shape[0]))
     exact = backend.precision == "exact"
-    reference, kernel = functools.partial(xla.matmul, exact=exact), functools.partial(cpu.matmul, exact=exact)
+
+    def kernel(device: Cpu, *operands: Any) -> tuple[jax.Array, ...]:
+        return _with_vmap_rule(functools.partial(cpu.matmul, device, exact=exact))(*operands)
+
+    reference = functools.partial(xla.matmul, exact=exact)
     return dispatch(backend, reference, kernel, live, x.astype(jnp.float32), matrices, add)
+
+
+def _with_vmap_rule(kernel: Callable[..., Any]) -> Callable[..., Any]:
+    """A mapped axis joins the rows, so that the weights are read once."""
+    mappable = jax.custom_batching.custom_vmap(kernel)
+
+    @mappable.def_vmap
+    def _(size: int, mapped: list[Any], live: Any, x: Any, matrices: Any, add: Any) -> tuple[Any, Any]:
+        if any(jax.tree.leaves(mapped[2])):
+            axes = jax.tree.map(lambda is_mapped: 0 if is_mapped else None, tuple(mapped))
+            return jax.vmap(kernel, axes)(live, x, matrices, add), (True,) * len(matrices)
+
+        def folded(array: jax.Array) -> jax.Array:
+            return jnp.broadcast_to(array, (size, *array.shape[-2:])).reshape(-1, array.shape[-1])
+
+        products = mappable(jnp.int32(size * x.shape[-2]), folded(x), matrices, jax.tree.map(folded, add))
+        return tuple(y.reshape(size, -1, y.shape[-1]) for y in products), (True,) * len(matrices)
+
+    return mappable

@@ -81,7 +81,7 @@ class Cpu:
         outputs = list(dict.fromkeys([*results, *(value for value in used if isinstance(value, Output))]))
         starts = [output.start for output in outputs if output.start]
         inputs = list(dict.fromkeys([*starts, *(value for value in used if isinstance(value, Input))]))
-        buffers = [*inputs, *outputs]
+        buffers: list[Input | Output] = [*inputs, *outputs]
         if len(buffers) > dispatcher.MAX_BUFFERS:
             raise ValueError(f"a call takes at most {dispatcher.MAX_BUFFERS} buffers, not {len(buffers)}")
 

@@ -17,16 +17,16 @@ FLOAT_BITS: dict[FloatKind, int] = {"f32": 32, "f16": 16, "bf16": 16, "half-e8m0
 
 
 class Bits(NamedTuple):
-    """The same bits of each of a word's 4 bytes, and where they go in the 4 integers that they are part of."""
+    """The same bits of each of a word's 4 bytes, and their position in the 4 integers that they go to."""
 
     word: int
     shift: int
-    count: int
+    width: int
     position: int = 0
 
     @property
     def mask(self) -> int:
-        return (2**self.count - 1) * 0x01010101 << self.position
+        return (2**self.width - 1) * 0x01010101 << self.position
 
 
 Quad = tuple[Bits, ...]  # 4 consecutive integers
@@ -41,7 +41,7 @@ class Integers:
     @property
     def levels(self) -> tuple[int, ...]:
         """What each code stands for."""
-        bits = sum(part.count for part in self.quads[0])
+        bits = sum(part.width for part in self.quads[0])
         return self.table or tuple(range(-self.zero, 2**bits - self.zero))
 
 
@@ -129,6 +129,7 @@ def _grid(name: str, *magnitudes: int) -> Format:
 
 _E2M1 = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)  # doubled; the scales are halved
 _IQ4 = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
+_TERNARY = integers(plane(0, 2, 32), zero=1)
 _Q2_K_GROUPS = plane(0, 4, 16, 32)
 
 FORMATS = {
@@ -165,7 +166,7 @@ FORMATS = {
         ),
         Format("MXFP4", 128, 17, Floats("half-e8m0", 0, 4), integers(plane(1, 4, 16, 128), table=_E2M1)),
         Format("NVFP4", 64, 9, Floats("half-ue4m3", 0, 4), integers(plane(1, 4, 8, 64), table=_E2M1)),
-        *(Format(name, 256, 17, Floats("f16", 64), integers(plane(0, 2, 32), zero=1)) for name in ("TQ1_0", "TQ2_0")),
+        *(Format(name, 256, 17, Floats("f16", 64), _TERNARY) for name in ("TQ1_0", "TQ2_0")),
         *(_grid(name, 1, 7, 9) for name in ("IQ1_S", "IQ1_M")),
         *(_grid(name, 8, 25, 43) for name in ("IQ2_XXS", "IQ2_XS", "IQ2_S")),
         _grid("IQ3_XXS", 4, 12, 20, 28, 36, 44, 52, 62),
