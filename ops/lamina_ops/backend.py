@@ -79,22 +79,27 @@ def _cpu_quotas() -> list[float]:
 
 
 def dispatch(
-    backend: Backend, reference: Callable[..., Any], kernel: Callable[..., Any], live: Any, *arrays: Any
+    backend: Backend,
+    reference: Callable[..., Any],
+    kernel: Callable[..., Any],
+    live: Any,
+    *arrays: Any,
+    wrap: Callable[[Callable[..., Any]], Callable[..., Any]] = lambda form: form,
 ) -> Any:
     """`kernel(cpu, live, *arrays)` where the back end has kernels, else `reference(*arrays)`.
 
-    Only the first `live` rows of the result are defined; None means all. A kernel's derivatives are the
-    reference's, recomputed in the backward pass so that no expanded weight is kept for it.
+    Only the first `live` rows of the result are defined; None means all. Derivatives are the reference's,
+    recomputed in the backward pass so that no expanded weight is kept for it. `wrap` may add a vmap rule.
     """
-    if (cpu := backend.cpu) is None:
-        return reference(*arrays)
 
-    @jax.custom_jvp
-    def tuned(live: jax.Array, *arrays: Any) -> Any:
-        return kernel(cpu, live, *arrays)
+    @wrap
+    def form(live: jax.Array, *arrays: Any) -> Any:
+        return kernel(backend.cpu, live, *arrays) if backend.cpu else reference(*arrays)
 
-    @tuned.defjvp
+    op = jax.custom_jvp(lambda *arguments: form(*arguments))
+
+    @op.defjvp
     def _(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[Any, Any]:
-        return tuned(*primals), jax.jvp(jax.checkpoint(reference), primals[1:], tangents[1:])[1]
+        return op(*primals), jax.jvp(jax.checkpoint(reference), primals[1:], tangents[1:])[1]
 
-    return tuned(jnp.asarray(jnp.iinfo(jnp.int32).max if live is None else live, jnp.int32), *arrays)
+    return op(jnp.asarray(jnp.iinfo(jnp.int32).max if live is None else live, jnp.int32), *arrays)

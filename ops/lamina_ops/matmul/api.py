@@ -8,7 +8,6 @@ from jaxtyping import Array, Float, Int
 
 from lamina_ops.backend import Backend, dispatch
 from lamina_ops.matmul import cpu, xla
-from lamina_ops.native.launch import Cpu
 from lamina_ops.quant.matrix import QuantizedMatrix
 
 
@@ -43,12 +42,10 @@ def _matmul(
         if add is not None:
             add = jnp.broadcast_to(add.astype(jnp.float32), (len(x), matrix.shape[0]))
     exact = backend.precision == "exact"
-
-    def kernel(device: Cpu, *operands: Any) -> tuple[jax.Array, ...]:
-        return _with_vmap_rule(functools.partial(cpu.matmul, device, exact=exact))(*operands)
-
-    reference = functools.partial(xla.matmul, exact=exact)
-    return dispatch(backend, reference, kernel, live, x.astype(jnp.float32), matrices, add)
+    reference, kernel = (functools.partial(form.matmul, exact=exact) for form in (xla, cpu))
+    return dispatch(
+        backend, reference, kernel, live, x.astype(jnp.float32), matrices, add, wrap=_with_vmap_rule
+    )
 
 
 def _with_vmap_rule(kernel: Callable[..., Any]) -> Callable[..., Any]:
@@ -59,7 +56,8 @@ def _with_vmap_rule(kernel: Callable[..., Any]) -> Callable[..., Any]:
     def _(size: int, mapped: list[Any], live: Any, x: Any, matrices: Any, add: Any) -> tuple[Any, Any]:
         if any(jax.tree.leaves(mapped[2])):
             axes = jax.tree.map(lambda is_mapped: 0 if is_mapped else None, tuple(mapped))
-            return jax.vmap(kernel, axes)(live, x, matrices, add), (True,) * len(matrices)
+            one_by_one = jax.vmap(jax.custom_batching.sequential_vmap(kernel), axes)
+            return one_by_one(live, x, matrices, add), (True,) * len(matrices)
 
         def folded(array: jax.Array) -> jax.Array:
             return jnp.broadcast_to(array, (size, *array.shape[-2:])).reshape(-1, array.shape[-1])

@@ -190,7 +190,7 @@ def matmul(
     for matrix in matrices:
         format, (tiles, blocks, *_) = matrix.format, matrix.words.shape
         scheme = ByteScheme.of(format, cpu.isa) if format.codes and not exact else None
-        tiling = Tiling.choose(tokens, format, scheme, cpu.isa)
+        tiling = Tiling.choose(max(tokens, 1), format, scheme, cpu.isa)
         activations: Input | Output = Input(padded := pad_to(x, format.columns))
         if scheme:
             key = Records(scheme, tiling.tokens), padded.shape[1]

@@ -1,10 +1,13 @@
 """What differs between instruction sets: byte dot products, table lookups and the size of the registers."""
 
 import abc
+import contextlib
+import ctypes
 import dataclasses
 import functools
+import platform
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import ClassVar
 
 import llvmlite.binding as llvm
@@ -12,6 +15,7 @@ import llvmlite.binding as llvm
 from lamina_ops.native.code import I8, I16, I32, I64, LANES, VOID, Code, Pointer, Value, vector
 
 ACTIVATION_PEAK = 127
+AT_HWCAP, HWCAP_ASIMDDP = 16, 1 << 20
 
 
 @dataclasses.dataclass(frozen=True)
@@ -175,13 +179,17 @@ INSTRUCTION_SETS = {  # the fastest first
 
 
 @functools.cache
-def host_features() -> Iterable[str]:
-    if llvm.get_process_triple().startswith("arm64-apple"):  # LLVM lists none there, and all have these
-        return INSTRUCTION_SETS["arm-dotprod"].features
-    try:
-        return {name for name, present in llvm.get_host_cpu_features().items() if present}
-    except RuntimeError:
-        return ()
+def host_features() -> set[str]:
+    features: set[str] = set()
+    with contextlib.suppress(RuntimeError):  # where LLVM cannot tell
+        features = {name for name, present in llvm.get_host_cpu_features().items() if present}
+    # LLVM does not report Arm's dot product. Every Apple core has it, and Linux has a flag for it.
+    machine = sys.platform, platform.machine()
+    if machine == ("darwin", "arm64") or (
+        machine == ("linux", "aarch64") and ctypes.CDLL(None).getauxval(AT_HWCAP) & HWCAP_ASIMDDP
+    ):
+        features |= {"neon", "dotprod"}
+    return features
 
 
 def host_instruction_sets() -> list[InstructionSet]:
