@@ -1,0 +1,30 @@
+"""The manual's examples run as written."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+from tiny import write_tiny
+
+ROOT = Path(__file__).parents[1]
+
+
+def run_examples(page):
+    examples = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL)
+    names = {}
+    exec("\n".join(examples), names)
+    return names
+
+
+@pytest.mark.parametrize("page", ["docs/python.md", "docs/functional.md"])
+def test_a_page_runs(page, tmp_path, monkeypatch):
+    write_tiny(tmp_path / "model.gguf", type="Q8_0")
+    monkeypatch.chdir(tmp_path)
+    assert run_examples(page)["logits"].shape[1] == 272
+
+
+@pytest.mark.hub
+def test_the_readme_runs(capsys):
+    run_examples("README.md")["llm"].close()
+    assert capsys.readouterr().out.startswith(" Stockholm")
