@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from lamina.errors import LaminaError
+from lamina.runtime import forks as _forks
 
 if TYPE_CHECKING:
     from lamina.llm import LLM, load
@@ -23,6 +24,8 @@ _MODULES = {
     "Piece": "results",
     "Tokenizer": "text",
 }
+
+_forks.watch_forks()
 
 
 def __getattr__(name: str) -> Any:

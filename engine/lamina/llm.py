@@ -13,7 +13,6 @@ from lamina.options import GenerateOptions, parse
 from lamina.results import Completion, Piece
 from lamina.runtime.completions import pieces, submitted, wait_for
 from lamina.runtime.engine import Engine
-from lamina.runtime.forks import refuse_forked_child
 from lamina.runtime.request import Request
 from lamina.runtime.setup import Setup
 from lamina.text import Message, Tokenizer
@@ -88,7 +87,6 @@ class LLM:
             yield from pieces(request, self.tokenizer)
 
     def _request(self, prompt: Prompt, settings: GenerateOptions, streams: bool = False) -> Request:
-        refuse_forked_child()
         ids = self.tokenizer.encode(prompt) if isinstance(prompt, str) else self.tokenizer.check_ids(prompt)
         if not ids:
             raise LaminaError("the prompt is empty, and the model has no token to start from")

@@ -10,6 +10,7 @@ import numpy as np
 
 from lamina.options import GenerateOptions
 from lamina.results import StopReason
+from lamina.runtime.forks import refuse_forked_child
 from lamina.runtime.sampling import request_key
 
 
@@ -91,6 +92,7 @@ class Request:
 
     def next_token(self) -> int | None:
         """Wait for a streamed token, or for the end."""
+        refuse_forked_child()
         event = self.events.get()
         if isinstance(event, BaseException):
             raise event
