@@ -1,10 +1,14 @@
 """The thread that runs steps. No interrupt reaches it, so none can come between donating and rebinding."""
 
 import collections
+import ctypes
 import dataclasses
+import gc
 import math
 import queue
+import sys
 import threading
+import time
 from typing import NamedTuple
 
 import jax
@@ -15,6 +19,7 @@ from lamina.loading.settings import file_error
 from lamina.models.decoder import Decoder
 from lamina.runtime.batch import MicroBatch, Run, bucket
 from lamina.runtime.budget import Budget
+from lamina.runtime.forks import refuse_forked_child
 from lamina.runtime.programs import Programs
 from lamina.runtime.request import Request
 from lamina.runtime.sampling import Sampling
@@ -48,11 +53,13 @@ class Engine:
 
     @property
     def weights(self) -> Decoder:
+        refuse_forked_child()
         if self.closed:
             raise self._closed_error()
         return self._programs.weights
 
     def submit(self, requests: list[Request]) -> None:
+        refuse_forked_child()
         self._inbox.put(requests)
         if self.closed:  # checked afterwards: until then, the thread is sure to see the requests
             raise self._closed_error()
@@ -76,7 +83,9 @@ class Engine:
                     self._fail([seat.request for seat in self.scheduler.running], error)
         self._receive()
         self._fail(self.scheduler.requests, self._closed_error())
+        self._programs.wait()
         del self._programs
+        _return_memory()
 
     def _turn(self) -> None:
         """Start a step, then read the one before it, so that the device does not wait for the host."""
@@ -140,6 +149,14 @@ NOT_FINITE = (
     "the logits are not finite: either a weight is NaN or infinite, which `lamina inspect --check` finds, "
     'or a key or value overflowed the float16 cache, which precision="exact" avoids'
 )
+
+
+def _return_memory() -> None:
+    """To the system, now. What this misses is still reused or freed by the next load."""
+    time.sleep(0.02)  # XLA holds a step's buffers a moment past its end, and offers nothing to wait on
+    gc.collect(0)  # JAX lets go of the weights' host memory only at a collection, however small
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)  # or glibc keeps the cache's
 
 
 def _run(seat: Seat, count: int) -> Run:

@@ -1,5 +1,6 @@
 """The step, compiled once for each bucket and kept on disk."""
 
+import contextlib
 import dataclasses
 import functools
 import os
@@ -36,6 +37,11 @@ class Programs:
     def reset(self) -> None:
         """The next step starts with an empty cache."""
         self._state = []
+
+    def wait(self) -> None:
+        """Until no step runs. A step's error is left to whoever reads its outputs."""
+        with contextlib.suppress(RuntimeError):
+            jax.block_until_ready(self._state)
 
     def run(self, batch: MicroBatch, key: Any) -> Outputs:
         self._state = self._state or jax.tree.leaves(self._empty_state())
