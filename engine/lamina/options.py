@@ -18,7 +18,7 @@ def _dotted(nested: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     """The command line reads a.b=1 as {"a": {"b": 1}}."""
     flat: dict[str, Any] = {}
     for key, value in nested.items():
-        flat |= _dotted(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}
+        flat |= _dotted(value, f"{prefix}{key}.") if isinstance(value, dict) else {f"{prefix}{key}": value}
     return flat
 
 
@@ -88,4 +88,5 @@ def parse(kind: type[Options], given: Mapping[str, Any]) -> Options:
 
 def invalid_option(error: pydantic.ValidationError) -> LaminaError:
     fault = error.errors()[0]
-    return LaminaError(f"{fault['loc'][0]}={fault['input']!r:.60}: {fault['msg']}")
+    given = " ".join(repr(fault["input"]).split())  # an array's has many lines
+    return LaminaError(f"{fault['loc'][0]}={given:.60}: {fault['msg']}")

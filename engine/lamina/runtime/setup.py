@@ -1,6 +1,7 @@
 """From a source and options to a model, in two parts: the checks, which are quick, then the weights."""
 
 import dataclasses
+import math
 import os
 from collections.abc import Mapping
 from typing import Any
@@ -14,6 +15,7 @@ from lamina.options import LoadOptions, parse
 from lamina.runtime.budget import Budget
 from lamina.runtime.forks import refuse_forked_child
 from lamina_ops import Backend
+from lamina_ops.backend import default_device
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,11 +44,17 @@ class Setup:
         return cls(blueprint, model, Budget.plan(model, options, blueprint))
 
     def load_weights(self) -> Decoder:
-        budget, backend = self.budget, self.outline.backend
+        budget = self.budget
         needed = budget.weight_bytes + budget.cache_bytes
-        if backend.cpu and needed > (memory := os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")):
+        if needed > (memory := _memory()):
             raise self.blueprint.error(
                 f"the weights and a cache for a context of {budget.context} tokens need {needed} bytes, "
                 f"but the machine has {memory}"
             )
-        return self.blueprint.fill(self.outline, backend.threads)
+        return self.blueprint.fill(self.outline, self.outline.backend.threads)
+
+
+def _memory() -> float:
+    if default_device().platform != "cpu" or not hasattr(os, "sysconf"):
+        return math.inf
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")

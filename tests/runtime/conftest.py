@@ -1,0 +1,16 @@
+import pytest
+
+import lamina
+from loading.conftest import refused  # noqa: F401
+from tiny import write_tiny
+
+
+@pytest.fixture(scope="session")
+def path(tmp_path_factory):
+    return write_tiny(tmp_path_factory.mktemp("runtime") / "tiny.gguf", type="Q8_0")
+
+
+@pytest.fixture(scope="session")
+def llm(path):
+    with lamina.load(path) as llm:
+        yield llm
