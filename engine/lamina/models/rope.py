@@ -26,8 +26,11 @@ class Rope(nnx.Module):
             raise blueprint.error(f"RoPE cannot rotate {size} dimensions of heads of {head_size}")
         frequencies = base ** (-np.arange(0, size, 2) / size)
         if blueprint.has("rope_freqs.weight"):
-            factors = blueprint.claim("rope_freqs.weight", size // 2)
-            frequencies /= gguf.dequantize(factors.read(), factors.type)
+            tensor = blueprint.claim("rope_freqs.weight", size // 2)
+            factors = gguf.dequantize(tensor.read(), tensor.type)
+            if not (factors > 0).all():
+                raise blueprint.error(f"every factor in {tensor.name} must be above 0, not {factors.min()}")
+            frequencies /= factors
 
         kind = blueprint.setting("rope.scaling.type", str, "linear")
         factor = blueprint.setting(
