@@ -1,6 +1,7 @@
 """The parameters that commands share. Each field of an options class becomes a flag."""
 
 import json
+import math
 import sys
 from typing import Annotated, Any
 
@@ -19,11 +20,24 @@ Timing = Annotated[SpeedOptions, Parameter(name="*", group="Timing", consume_mul
 def text_or_input(text: str | None) -> str:
     if text is not None:
         return text
+    return decoded(sys.stdin.buffer.read())
+
+
+def decoded(data: bytes) -> str:
     try:
-        return sys.stdin.buffer.read().decode("utf-8-sig")
+        return data.decode("utf-8-sig")
     except UnicodeDecodeError as error:
         raise LaminaError(f"standard input is not UTF-8: {error.reason} at byte {error.start}") from None
 
 
 def print_json(value: Any) -> None:
-    print(json.dumps(value, indent=2, ensure_ascii=False))
+    print(json.dumps(_spell_non_finite(value), indent=2, ensure_ascii=sys.stdout.encoding != "utf-8"))
+
+
+def _spell_non_finite(value: Any) -> Any:
+    """JSON has no NaN or infinity, and a file's metadata may."""
+    if isinstance(value, dict):
+        return {key: _spell_non_finite(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_spell_non_finite(item) for item in value]
+    return str(value) if isinstance(value, float) and not math.isfinite(value) else value

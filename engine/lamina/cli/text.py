@@ -2,12 +2,13 @@
 
 import contextlib
 import dataclasses
+import io
 import sys
 from collections.abc import Generator, Iterator
 from typing import Any
 
 import lamina
-from lamina.cli.parameters import Generating, Json, Loading, Model, print_json, text_or_input
+from lamina.cli.parameters import Generating, Json, Loading, Model, decoded, print_json, text_or_input
 from lamina.options import GenerateOptions, LoadOptions
 from lamina.results import Completion, Piece
 
@@ -52,8 +53,9 @@ def chat(
     """
     messages: list[Any] = [] if system is None else [{"role": "system", "content": system}]
     interactive = prompt is None and sys.stdin.isatty()
+    lines = _typed_lines() if interactive else (decoded(line).rstrip("\r\n") for line in sys.stdin.buffer)
     with lamina.load(model, **vars(loading)) as llm:
-        for text in _lines(interactive) if prompt is None else [prompt]:
+        for text in filter(str.strip, lines) if prompt is None else [prompt]:
             asked = [*messages, {"role": "user", "content": text}]
             try:
                 reply = _show(llm.stream(llm.tokenizer.apply_chat(asked), **vars(generating)), json)
@@ -97,14 +99,14 @@ def tokenize(
         print(*ids)
 
 
-def _lines(interactive: bool) -> Iterator[str]:
-    if interactive:
-        with contextlib.suppress(ImportError):
-            import readline  # noqa: F401  (gives `input` editing and history)
+def _typed_lines() -> Iterator[str]:
+    with contextlib.suppress(ImportError):
+        import readline  # noqa: F401  (gives `input` editing and history)
+    if isinstance(sys.stdin, io.TextIOWrapper):  # a stray byte then costs a turn, not the conversation
+        sys.stdin.reconfigure(errors="surrogateescape")
     with contextlib.suppress(EOFError):
         while True:
-            if (line := input("> " if interactive else "")).strip():
-                yield line
+            yield input("> ")
 
 
 def _show(pieces: Generator[Piece, None, None], json: bool) -> Completion:
