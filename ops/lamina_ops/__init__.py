@@ -4,25 +4,27 @@ Each op has a reference in plain JAX and tuned forms that `Backend` chooses betw
 vmapped and differentiated. Where an op takes `live`, only that many rows of its result are defined.
 """
 
-from lamina_ops.attention.api import causal_attention, paged_attention
-from lamina_ops.attention.pages import PAGE_SIZE, KeyValuePages, Placement
+from lamina_ops.attention.api import attention_implementation, causal_attention, paged_attention
+from lamina_ops.attention.pages import KeyValuePages, Placement
 from lamina_ops.backend import Backend, implementations
-from lamina_ops.matmul.api import matmul, matmuls
+from lamina_ops.matmul.api import grouped_matmul, matmul, matmul_implementation, matmuls
 from lamina_ops.quant.formats import FORMATS
 from lamina_ops.quant.matrix import QuantizedMatrix
 from lamina_ops.rowwise.api import cutoff, rms_norm, rotate, softmax_summary, swiglu
 
 __all__ = [
     "FORMATS",
-    "PAGE_SIZE",
     "Backend",
     "KeyValuePages",
     "Placement",
     "QuantizedMatrix",
+    "attention_implementation",
     "causal_attention",
     "cutoff",
+    "grouped_matmul",
     "implementations",
     "matmul",
+    "matmul_implementation",
     "matmuls",
     "paged_attention",
     "rms_norm",

@@ -8,6 +8,7 @@ import pytest
 
 import lamina_ops as ops
 from blocks import TYPES, Type, random_blocks
+from lamina_ops.quant.seeded import seeded_matrix
 
 IMPLEMENTATIONS = ops.implementations()
 KERNELS = [name for name in IMPLEMENTATIONS if name != "xla"]
@@ -155,3 +156,21 @@ def test_vmap_over_inputs_and_over_weights(name):
     np.testing.assert_array_equal(jax.vmap(multiply, (None, 0))(x, stack), [whole, 0 * whole])
     gradients = jax.vmap(jax.grad(lambda x: multiply(x).sum()))(x.reshape(3, 7, -1))
     assert_product(np.asarray(gradients).reshape(21, -1), np.ones((21, 70)), dense.T)
+
+
+def test_grouped_rows_meet_their_own_matrices():
+    raws = [random_blocks(Type.Q4_K, 40, 256, seed) for seed in range(4)]
+    stack = jax.tree.map(
+        lambda *x: jnp.stack(x), *(ops.QuantizedMatrix.from_gguf(raw, Type.Q4_K) for raw in raws)
+    )
+    x, _, _ = problem(Type.F16, columns=256)
+    result = np.asarray(ops.grouped_matmul(x, stack, np.array([3, 0, 10, 5]), ops.Backend.choose()))
+    for rows, raw in zip([slice(3), slice(3, 13), slice(13, 18)], raws[:1] + raws[2:], strict=True):
+        assert_product(result[rows], x[rows], gguf.dequantize(raw, Type.Q4_K).astype(float))
+    assert not result[18:].any()
+
+
+@pytest.mark.parametrize("format", ops.FORMATS.values(), ids=ops.FORMATS)
+def test_a_seeded_matrix_keeps_activations_about_their_size(format):
+    dense = jax.jit(ops.QuantizedMatrix.dequantize)(seeded_matrix(format, 16, 2048, ops.Backend(), 0))
+    assert 0.2 < np.sqrt(np.square(dense).sum(axis=1).mean()) < 5

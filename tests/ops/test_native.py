@@ -12,8 +12,8 @@ import pytest
 
 import lamina_ops as ops
 from blocks import Type, random_blocks
-from lamina_ops import backend, disk_cache
-from lamina_ops.native import compiler, dispatcher, ffi, pool
+from lamina_ops import disk_cache
+from lamina_ops.native import compiler, cores, dispatcher, ffi, pool
 from lamina_ops.native.instructions import INSTRUCTION_SETS
 
 DOT_INSTRUCTIONS = {
@@ -53,7 +53,7 @@ def test_kernels_compile_for_every_instruction_set(name, formats, monkeypatch):
 
     matrices = [ops.QuantizedMatrix.abstract(ops.FORMATS[format], 64, 256) for format in formats]
     for rows in (1, 16):
-        pages = ops.KeyValuePages.empty(1, 4, 64, 64, jnp.float16)
+        pages = ops.KeyValuePages.empty(1, 4, 64, 64, target)
         jax.eval_shape(everything, jnp.zeros((rows, 256)), matrices, pages)
     jax.clear_caches()
     integer_kernels = [
@@ -97,7 +97,9 @@ def test_matmul_stays_inside_its_buffers(type, tokens):
 @needs_kernels
 def test_attention_stays_inside_its_buffers_whatever_the_tables_hold():
     random, x = np.random.default_rng(0), fenced(np.ones((16, 2, 32), np.float32))
-    pages = jax.tree.map(lambda array: fenced(array + 1), ops.KeyValuePages.empty(3, 2, 32, 32, jnp.float16))
+    pages = jax.tree.map(
+        lambda array: fenced(array + 1), ops.KeyValuePages.empty(3, 2, 32, 32, ops.Backend.choose())
+    )
     wild = np.array([-(2**31), -1, 0, 1, 2, 3, 127, 128, 2**31 - 1], np.int32)
     for _ in range(50):
         sequences, slots, table = (random.choice(wild, shape) for shape in (16, 16, (2, 8)))
@@ -143,8 +145,8 @@ def test_threads_follow_the_affinity_mask_and_the_quota(files, threads, tmp_path
     for name, text in (files | {"own": "0::/jobs/mine\n"}).items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
-    monkeypatch.setattr(backend, "CGROUPS", tmp_path)
-    monkeypatch.setattr(backend, "OWN_CGROUPS", tmp_path / "own")
+    monkeypatch.setattr(cores, "CGROUPS", tmp_path)
+    monkeypatch.setattr(cores, "OWN_CGROUPS", tmp_path / "own")
     monkeypatch.setattr("os.sched_getaffinity", lambda pid: range(8), raising=False)
     assert ops.Backend.choose().threads == threads
 

@@ -1,19 +1,21 @@
 import functools
 import math
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float, Int
 
+from lamina_ops import pallas
 from lamina_ops.attention import cpu, xla
-from lamina_ops.attention.pages import PAGE_SIZE, KeyValuePages, Placement
-from lamina_ops.backend import Backend, dispatch
-from lamina_ops.native.launch import Cpu
-
-NO_WINDOW = 2**31 - 1
+from lamina_ops.attention.pages import CacheType, KeyValuePages, Placement, Scoring, Sight, write
+from lamina_ops.backend import Backend
+from lamina_ops.dispatch import dispatch
 
 
-@functools.partial(jax.jit, static_argnames=("backend", "scale", "window"))
+@functools.partial(jax.jit, static_argnames=("backend", "scale", "window", "soft_cap", "causal"))
 def paged_attention(
     q: Float[Array, "rows heads key_size"],
     k: Float[Array, "rows kv_heads key_size"],
@@ -24,32 +26,41 @@ def paged_attention(
     scale: float,
     window: int | None = None,
     live: Int[Array, ""] | None = None,
+    *,
+    soft_cap: float | None = None,
+    sinks: Float[Array, " heads"] | None = None,
+    causal: bool = True,
 ) -> tuple[Float[Array, "rows heads value_size"], KeyValuePages]:
-    """Write each row's key and value, then attend to its own slot and the `window - 1` before it.
+    """Write each row's key and value, then attend to the slots that are less than `window` from its own.
 
-    Prefill and decode rows may be mixed. A row's bits do not depend on the other rows, nor on which
-    call wrote the slots that it reads.
+    Prefill and decode rows may be mixed. A row's bits do not depend on the other rows, nor on which call
+    wrote the slots that it reads. A sink is one more score in a head's softmax, with no value.
     """
-    (rows, heads, key_size), (_, kv_heads, value_size), count = q.shape, v.shape, pages.keys.shape[1]
-    given = [k, v, pages.keys, pages.values, placement.sequences, placement.slots]
-    needed = [
-        (rows, kv_heads, key_size), (rows, kv_heads, value_size), (kv_heads, count, key_size, PAGE_SIZE),
-        (kv_heads, count, PAGE_SIZE, value_size + -value_size % PAGE_SIZE), (rows,), (rows,),
-    ]  # fmt: skip
-    shapes = [array.shape for array in given]
-    if shapes != needed or heads % kv_heads or not count * placement.page_table.size:
-        raise ValueError(f"queries of {q.shape} do not fit keys, values, pages and placement of {shapes}")
-    placement = jax.tree.map(lambda array: array.astype(jnp.int32), placement)
-    if live is not None:
-        slots = jnp.where(jnp.arange(rows) < live, placement.slots, -1)
-        placement = Placement(placement.sequences, slots, placement.page_table)
-    span = min(window or NO_WINDOW, NO_WINDOW)
-    exact = backend.precision == "exact"
-    reference = functools.partial(xla.paged_attention, scale=scale, window=span, exact=exact)
-    kernel = functools.partial(cpu.paged_attention, scale=scale, window=span)
-    return dispatch(
-        backend, reference, kernel, live, *(x.astype(jnp.float32) for x in (q, k, v)), pages, placement
+    (rows, heads, key_size), (_, kv_heads, value_size), count = q.shape, v.shape, pages.keys.data.shape[1]
+    empty = functools.partial(
+        KeyValuePages.empty, count, kv_heads, key_size, value_size, backend, pages.keys.type
     )
+    given = [k.shape, len(v), placement.sequences.shape, placement.slots.shape, _outline(pages)]
+    needed = [(rows, kv_heads, key_size), rows, (rows,), (rows,), _outline(jax.eval_shape(empty))]
+    if given != needed or heads % kv_heads or not count * placement.page_table.size:
+        raise ValueError(f"queries of {q.shape} do not fit the keys, values, placement and pages: {given}")
+    sight, scoring = Sight.of(placement, pages.keys, live, window, causal), Scoring(scale, soft_cap)
+    sinks = None if sinks is None else jnp.broadcast_to(sinks.astype(jnp.float32), heads)
+
+    def after_writing(attend: Callable[..., jax.Array]) -> Callable[..., Any]:
+        def form(
+            q: Any, k: Any, v: Any, pages: Any, sight: Sight, sinks: Any
+        ) -> tuple[jax.Array, KeyValuePages]:
+            pages = write(pages, k, v, sight)
+            return attend(backend, q, pages, sight, sinks, scoring), pages
+
+        return form
+
+    form = reference = after_writing(xla.attend)
+    if attention_implementation(heads, pages, backend, soft_cap, sinks is not None) != "xla":
+        on_cpu = functools.partial(cpu.paged_attention, backend.cpu, scoring=scoring)
+        form = on_cpu if backend.cpu else after_writing(pallas.kernels("attention", backend).attend)
+    return dispatch(form, reference, *(x.astype(jnp.float32) for x in (q, k, v)), pages, sight, sinks)
 
 
 @functools.partial(jax.jit, static_argnames=("backend", "scale", "window"))
@@ -63,14 +74,69 @@ def causal_attention(
 ) -> Float[Array, "rows heads value_size"]:
     """Attention within one whole sequence, with no cache to keep. Keys and values stay in float32."""
 
-    def kernel(device: Cpu, live: jax.Array, q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
-        slots, count = jnp.arange(len(q)), math.ceil(len(q) / PAGE_SIZE)
-        pages = KeyValuePages.empty(count, k.shape[1], k.shape[2], v.shape[2], jnp.float32)
-        return paged_attention(
-            q, k, v, pages, Placement(0 * slots, slots, jnp.arange(count)[None]), backend, scale, window
-        )[0]
+    def paged(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
+        slots, count = jnp.arange(len(q)), math.ceil(len(q) / backend.page_size)
+        pages = KeyValuePages.empty(count, k.shape[1], k.shape[2], v.shape[2], backend, "f32")
+        placement = Placement(0 * slots, slots, jnp.arange(count)[None])
+        return paged_attention(q, k, v, pages, placement, backend, scale, window)[0]
 
-    reference = functools.partial(
-        xla.causal_attention, scale=scale, window=window or NO_WINDOW, exact=backend.precision == "exact"
-    )
-    return dispatch(backend, reference, kernel, None, *(x.astype(jnp.float32) for x in (q, k, v)))
+    dense = functools.partial(xla.causal_attention, backend, scoring=Scoring(scale), window=window or len(q))
+    return dispatch(paged if backend.cpu else dense, dense, *(x.astype(jnp.float32) for x in (q, k, v)))
+
+
+def attention_implementation(
+    heads: int, pages: KeyValuePages, backend: Backend, soft_cap: float | None = None, has_sinks: bool = False
+) -> str:
+    """Which form `paged_attention` runs on such pages."""
+    keys, values = pages.keys, pages.values
+    if backend.cpu:
+        return backend.implementation if keys.transposed else "xla"
+    shape = heads // len(keys.data), keys.size, values.size, keys.type
+    if not backend.uses_pallas or not pallas.kernels("attention", backend).supports(backend, *shape):
+        return "xla"
+    return pallas.if_it_agrees(backend, "attention", _trial, *shape, soft_cap, has_sinks)
+
+
+def _outline(pages: KeyValuePages) -> Any:
+    return jax.tree.map(lambda array: (array.shape, array.dtype.name), pages)
+
+
+def _trial(
+    backend: Backend,
+    group: int,
+    key_size: int,
+    value_size: int,
+    type: CacheType,
+    soft_cap: Any,
+    has_sinks: bool,
+) -> list[tuple[jax.Array, jax.Array]]:
+    """The kernel's results and the reference's, for a ragged prefill and then for a deep decode."""
+    random, depth = np.random.default_rng(0), 1100
+    count = math.ceil(depth / backend.page_size)
+    table, slots = random.permutation(2 * count).reshape(2, count), np.arange(depth)
+    sinks, scoring = random.normal(size=2 * group).astype(np.float32), Scoring(key_size**-0.5, soft_cap)
+    k, v = (random.standard_normal((2 * depth, 2, size), np.float32) for size in (key_size, value_size))
+
+    def run(q: Any, k: Any, v: Any, everything: Placement, asked: Placement) -> tuple[jax.Array, jax.Array]:
+        pages = KeyValuePages.empty(2 * count, 2, key_size, value_size, backend, type)
+        pages = write(pages, k, v, Sight.of(everything, pages.keys, None, None, True))
+        arguments = (
+            backend,
+            q,
+            pages,
+            Sight.of(asked, pages.keys, None, None, True),
+            sinks if has_sinks else None,
+        )
+        return pallas.kernels("attention", backend).attend(*arguments, scoring), xla.attend(
+            *arguments, scoring
+        )
+
+    everything = Placement(np.repeat([0, 1], depth), np.tile(slots, 2), table)
+    prefill = Placement(np.repeat([0, 1], [90, 38]), np.r_[slots[:90], slots[-38:]], table)
+    decode = Placement(np.array([0, 1]), slots[[-1, 7]], table)
+    return [
+        jax.jit(run)(
+            2 * random.standard_normal((len(p.slots), 2 * group, key_size), np.float32), k, v, everything, p
+        )
+        for p in (prefill, decode)
+    ]

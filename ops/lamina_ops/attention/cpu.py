@@ -13,13 +13,13 @@ from typing import Any
 
 import jax
 
-from lamina_ops.attention.pages import PAGE_SIZE, KeyValuePages, Placement
+from lamina_ops.attention.pages import KeyValuePages, Scoring, Sight
 from lamina_ops.native.code import ADDRESS, F32, I32, I64, LANES, Code, Pointer, Value
-from lamina_ops.native.functions import LOG2_E, exp2
+from lamina_ops.native.functions import LOG2_E, exp2, tanh
 from lamina_ops.native.launch import Cpu, Input, Job, Output, Size
-from lamina_ops.native.rows import live_count, live_rows, pad_to
+from lamina_ops.native.rows import pad_to
 
-PAGES_PER_BLOCK = 4
+PAGE_SIZE, PAGES_PER_BLOCK = LANES, 4
 BLOCK = PAGES_PER_BLOCK * PAGE_SIZE
 QUERIES_PER_TILE = 6
 QUERIES_PER_TASK = 96
@@ -35,31 +35,15 @@ class Heads:
 
 
 @dataclasses.dataclass
-class Paging:
-    """Finds slots in the pool. Whatever the tables hold, no address is outside it."""
-
+class Pools:
     keys: Pointer
     values: Pointer
-    sequences: Pointer
-    slots: Pointer
-    page_table: Pointer
-    sequence_count: Value
-    table_width: Value
     page_count: Value
     heads: Heads
 
-    def is_placed(self, row: Value) -> Value:
-        sequence, slot = self.sequences[row].to(I64), self.slots[row].to(I64)
-        in_table = (sequence >= 0) & (sequence < self.sequence_count)
-        return in_table & (slot >= 0) & (slot < self.table_width * PAGE_SIZE)
-
-    def page(self, row: Value, head: Value, index: Value) -> tuple[Pointer, Pointer]:
-        """The keys and the values in the `index`-th page of a placed row's sequence."""
-        code = row.code
-        entry = self.sequences[row].to(I64) * self.table_width + code.minimum(index, self.table_width - 1)
-        page = head * self.page_count + code.clamp(self.page_table[entry].to(I64), 0, self.page_count - 1)
-        keys = self.keys + page * (PAGE_SIZE * self.heads.key_size)
-        return keys, self.values + page * (PAGE_SIZE * self.heads.value_size)
+    def page(self, head: Value, page: Value) -> tuple[Pointer, Pointer]:
+        start = (head * self.page_count + page) * PAGE_SIZE
+        return self.keys + start * self.heads.key_size, self.values + start * self.heads.value_size
 
 
 def _as_stored(value: Value, pool: Pointer) -> Value:
@@ -71,14 +55,14 @@ def _load(pool: Pointer, offset: Value | int) -> Value:
 
 
 def write(
-    code: Code, task: Value, *, k: Pointer, v: Pointer, live: Pointer, rows: Value, **tables: Any
+    code: Code, task: Value, *, k: Pointer, v: Pointer, targets: Pointer, rows: Value, **cache: Any
 ) -> None:
-    paging = Paging(**tables)
-    heads = paging.heads
-    for row in live_rows(task, live, rows, PAGE_SIZE):
-        slot = paging.slots[row].to(I64)
-        for head in code.range(0, code.where(paging.is_placed(row), heads.kv, 0)):
-            keys, values = paging.page(row, head, slot // PAGE_SIZE)
+    pools = Pools(**cache)
+    heads = pools.heads
+    for row in code.range(task * PAGE_SIZE, code.minimum((task + 1) * PAGE_SIZE, rows)):
+        slot = targets[row].to(I64)
+        for head in code.range(0, code.where(slot >= 0, heads.kv, 0)):
+            keys, values = pools.page(head, slot // PAGE_SIZE)
             keys, values = keys + slot % PAGE_SIZE, values + slot % PAGE_SIZE * heads.value_size
             source = row * heads.kv + head
             for start in range(0, heads.key_size, LANES):
@@ -94,19 +78,24 @@ class Queries:
     """The queries of one task, on the stack, each with the state of its running softmax."""
 
     def __init__(
-        self, code: Code, heads: Heads, capacity: int, tile: int, vectors: int, window: Value
+        self, code: Code, heads: Heads, capacity: int, tile: int, vectors: int, cap: Value | None
     ) -> None:
-        self.code, self.heads, self.tile, self.vectors, self.window = code, heads, tile, vectors, window
-        self.scaled, self.slots = code.stack(F32, capacity * heads.key_size), code.stack(I64, capacity)
+        self.code, self.heads, self.tile, self.vectors, self.cap = code, heads, tile, vectors, cap
+        self.scaled = code.stack(F32, capacity * heads.key_size)
+        self.first, self.last = (
+            code.stack(I64, capacity),
+            code.stack(I64, capacity),
+        )  # the slots that each sees
         self.peaks, self.totals = code.stack(F32, capacity), code.stack(F32, capacity * LANES)
         self.mixed = code.stack(F32, capacity * heads.value_size)
         self.weights, self.fades = code.stack(F32, tile * BLOCK), code.stack(F32, tile)
 
-    def start(self, index: Value, query: Pointer, scale: Value, slot: Value) -> None:
+    def start(self, index: Value, query: Pointer, scale: Value, sink: Value | None) -> None:
         size, zeros = self.heads.key_size, self.code.full(0.0)
         for start in range(0, size, LANES):
             self.scaled[index * size + start] = query.load(start, min(LANES, size - start)) * scale
-        self.slots[index], self.peaks[index], self.totals[index * LANES] = slot, LOWEST_PEAK, zeros
+        self.peaks[index] = LOWEST_PEAK if sink is None else sink * LOG2_E
+        self.totals[index * LANES] = self.code.full(0.0 if sink is None else 1 / LANES)
         for start in range(0, self.heads.value_size, LANES):
             self.mixed[index * self.heads.value_size + start] = zeros
 
@@ -136,14 +125,12 @@ class Queries:
         code = self.code
         for q in code.range(0, self.tile):
             index, weights = first + q, self.weights + q * BLOCK
+            low, high = ((bound[index] - block_start).to(I32) for bound in (self.first, self.last))
             scores = []
             for start in range(0, BLOCK, LANES):
-                age = (self.slots[index] - block_start).to(I32) - code.constant(
-                    range(start, start + LANES), I32
-                )
-                scores.append(
-                    code.where((age >= 0) & (age < self.window.to(I32)), weights.load(start), -math.inf)
-                )
+                score, offsets = weights.load(start), code.constant(range(start, start + LANES), I32)
+                score = score if self.cap is None else self.cap * tanh(score / self.cap)
+                scores.append(code.where((offsets >= low) & (offsets <= high), score, -math.inf))
             peak = code.maximum(functools.reduce(code.maximum, scores).max(), self.peaks[index])
             fade, shares = exp2(self.peaks[index] - peak), [exp2(score - peak) for score in scores]
             self.peaks[index], self.fades[q] = peak, fade
@@ -178,85 +165,94 @@ class Queries:
                 mixed[q * size + start] = total.value
 
 
-def _sweep(queries: Queries, count: Value, paging: Paging, row: Value, head: Value) -> None:
-    """Take `count` queries, whose slots follow one another, through the blocks that they can see."""
-    code, window = queries.code, queries.window
-    values = code.stack(ADDRESS, 2 * PAGES_PER_BLOCK)
-    oldest = code.maximum(0, queries.slots[0] - window + 1)
-    for block in code.range(oldest // BLOCK, queries.slots[count - 1] // BLOCK + 1):
-        pages = [
-            paging.page(row, head, block * PAGES_PER_BLOCK + page) for page in range(2 * PAGES_PER_BLOCK)
+def _sweep(queries: Queries, count: Value, pools: Pools, head: Value, table: Pointer) -> None:
+    """Take `count` queries, each of which sees as far as the one before or further, through their blocks."""
+    code, values = queries.code, queries.code.stack(ADDRESS, 2 * PAGES_PER_BLOCK)
+    final = queries.last[count - 1]
+    for block in code.range(queries.first[0] // BLOCK, final // BLOCK + 1):
+        # This block's pages, then the next one's to prefetch.
+        entries = [
+            code.minimum(block * PAGES_PER_BLOCK + n, final // PAGE_SIZE) for n in range(2 * PAGES_PER_BLOCK)
         ]
+        pages = [pools.page(head, table[entry].to(I64)) for entry in entries]
         keys = [page[0] for page in pages]
         for index, page in enumerate(pages):
             values[index] = page[1].address()
         for first in code.range(0, count, queries.tile):
-            begin = code.maximum(0, queries.slots[first] - window + 1 - block * BLOCK)
-            end = code.minimum(BLOCK, queries.slots[first + queries.tile - 1] + 1 - block * BLOCK)
+            begin = code.maximum(0, queries.first[first] - block * BLOCK)
+            end = code.minimum(BLOCK, queries.last[first + queries.tile - 1] + 1 - block * BLOCK)
             with code.when(begin < end):
                 queries.score(first, keys, keys[PAGES_PER_BLOCK:])
                 queries.weigh(first, block * BLOCK)
-                queries.mix(first, values, paging.values.element, begin, end, values + PAGES_PER_BLOCK)
+                queries.mix(first, values, pools.values.element, begin, end, values + PAGES_PER_BLOCK)
 
 
 def attend(
-    code: Code, task: Value, *, q: Pointer, out: Pointer, live: Pointer, rows: Value, scale: Value, window: Value,
-    rows_per_task: int, tile: int, vectors: int, **tables: Any,
+    code: Code, task: Value, *, q: Pointer, out: Pointer, sinks: Pointer | None, scale: Value, cap: Value | None,
+    sequences: Pointer, first: Pointer, last: Pointer, page_table: Pointer, table_width: Value, rows: Value,
+    rows_per_task: int, tile: int, vectors: int, **cache: Any,
 ) -> None:  # fmt: skip
     """One task: one key head, for a few rows. The last rows go first, as they see the most."""
-    paging = Paging(**tables)
-    heads, sequences, slots = paging.heads, paging.sequences, paging.slots
-    queries = Queries(code, heads, rows_per_task * heads.group + tile, tile, vectors, window)
+    pools = Pools(**cache)
+    heads = pools.heads
+    queries = Queries(code, heads, rows_per_task * heads.group + tile, tile, vectors, cap)
     chunks = (rows + rows_per_task - 1) // rows_per_task
     head, cursor = task // chunks, code.variable((chunks - 1 - task % chunks) * rows_per_task)
-    stop = code.minimum(cursor.value + rows_per_task, live_count(live, rows))
+    stop = code.minimum(cursor.value + rows_per_task, rows)
+
+    def continues_run() -> Value:
+        this, before = code.minimum(cursor.value, stop - 1), cursor.value - 1
+        # With no gap between what two rows see, no slot that was never written is read.
+        follows = (
+            (last[this] >= last[before]) & (first[this] >= first[before]) & (first[this] <= last[before] + 1)
+        )
+        return (cursor.value < stop) & sequences[this].equals(sequences[before]) & follows
+
+    def position(row: Value, index: Value) -> Value:
+        return ((row + index // heads.group) * heads.kv + head) * heads.group + index % heads.group
+
     for _ in code.repeat_while(lambda: cursor.value < stop):
         row = cursor.value
-
-        def continues_run(row: Value = row) -> Value:
-            other = code.minimum(cursor.value, stop - 1)
-            follows = slots[other].equals(slots[row] + (other - row).to(I32)) & paging.is_placed(other)
-            return (cursor.value < stop) & sequences[other].equals(sequences[row]) & follows
-
-        def position(index: Value, row: Value = row) -> Value:
-            return ((row + index // heads.group) * heads.kv + head) * heads.group + index % heads.group
-
         cursor.value += 1
-        with code.when(paging.is_placed(row)):
+        with code.when(last[row] >= 0):
             for _ in code.repeat_while(continues_run):
                 cursor.value += 1
             count = (cursor.value - row) * heads.group
             for index in code.range(0, (count + tile - 1) // tile * tile):
                 source = code.minimum(index, count - 1)  # the last query fills the last tile
-                slot = slots[row + source // heads.group].to(I64)
-                queries.start(index, q + position(source) * heads.key_size, scale, slot)
-            _sweep(queries, count, paging, row, head)
+                sink = None if sinks is None else sinks[head * heads.group + source % heads.group]
+                queries.start(index, q + position(row, source) * heads.key_size, scale, sink)
+                queries.first[index] = first[row + source // heads.group].to(I64)
+                queries.last[index] = last[row + source // heads.group].to(I64)
+            _sweep(queries, count, pools, head, page_table + sequences[row].to(I64) * table_width)
             for index in code.range(0, count):
-                queries.finish(index, out + position(index) * heads.value_size)
+                queries.finish(index, out + position(row, index) * heads.value_size)
 
 
 def paged_attention(
-    cpu: Cpu, live: jax.Array, q: jax.Array, k: jax.Array, v: jax.Array, pages: KeyValuePages,
-    placement: Placement, *, scale: float, window: int,
+    cpu: Cpu, q: jax.Array, k: jax.Array, v: jax.Array, pages: KeyValuePages, sight: Sight,
+    sinks: jax.Array | None, *, scoring: Scoring,
 ) -> tuple[jax.Array, KeyValuePages]:  # fmt: skip
-    rows, heads = len(q), Heads(k.shape[1], q.shape[1] // k.shape[1], k.shape[2], pages.values.shape[-1])
-    keys, values = Output.in_place(pages.keys), Output.in_place(pages.values)
+    rows, group = len(q), q.shape[1] // k.shape[1]
+    heads = Heads(k.shape[1], group, k.shape[2], pages.values.padded_size)
+    keys, values = Output.in_place(pages.keys.data), Output.in_place(pages.values.data)
     out = Output((*q.shape[:2], heads.value_size))
-    shared = {
-        "keys": keys, "values": values, "page_count": Size(pages.keys.shape[1]), "heads": heads,
-        "sequences": Input(placement.sequences), "slots": Input(placement.slots),
-        "page_table": Input(placement.page_table), "sequence_count": Size(placement.page_table.shape[0]),
-        "table_width": Size(placement.page_table.shape[1]), "live": Input(live), "rows": Size(rows),
-    }  # fmt: skip
-    if rows > len(placement.page_table):  # so some rows share a sequence
-        tile = QUERIES_PER_TILE
-        rows_per_task = max(1, min(QUERIES_PER_TASK // heads.group, 24))
+    cache = {"keys": keys, "values": values, "page_count": Size(keys.shape[1]), "heads": heads}
+    if rows > len(sight.page_table):  # so some rows share a sequence
+        rows_per_task, tile = max(1, min(QUERIES_PER_TASK // group, 24)), QUERIES_PER_TILE
     else:
-        rows_per_task, tile = 1, math.ceil(heads.group / math.ceil(heads.group / QUERIES_PER_TILE))
-    writing = Job(write, math.ceil(rows / PAGE_SIZE), k=Input(k), v=Input(pad_to(v)), **shared)
-    attending = Job(
-        attend, math.ceil(rows / rows_per_task) * heads.kv, q=Input(q), out=out, scale=scale * LOG2_E,
-        window=Size(window), rows_per_task=rows_per_task, tile=tile, vectors=cpu.isa.vectors, **shared,
+        rows_per_task, tile = 1, math.ceil(group / math.ceil(group / QUERIES_PER_TILE))
+    writing = Job(
+        write, math.ceil(rows / PAGE_SIZE),
+        k=Input(k), v=Input(pad_to(v)), targets=Input(sight.targets), rows=Size(rows), **cache,
     )  # fmt: skip
-    mixed, new_keys, new_values = cpu.launch([[writing], [attending]], [out, keys, values])
-    return mixed[..., : v.shape[-1]], KeyValuePages(new_keys, new_values)
+    attending = Job(
+        attend, math.ceil(rows / rows_per_task) * heads.kv, q=Input(q), out=out, rows=Size(rows),
+        sinks=None if sinks is None else Input(sinks), scale=scoring.scale * LOG2_E,
+        cap=scoring.soft_cap * LOG2_E if scoring.soft_cap else None,
+        sequences=Input(sight.sequences), first=Input(sight.first), last=Input(sight.last),
+        page_table=Input(sight.page_table), table_width=Size(sight.page_table.shape[1]),
+        rows_per_task=rows_per_task, tile=tile, vectors=cpu.isa.vectors, **cache,
+    )  # fmt: skip
+    mixed, *written = cpu.launch([[writing], [attending]], [out, keys, values])
+    return mixed[..., : v.shape[-1]], jax.tree.unflatten(jax.tree.structure(pages), written)

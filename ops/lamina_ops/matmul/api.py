@@ -4,11 +4,16 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float, Int
 
-from lamina_ops.backend import Backend, dispatch
+from lamina_ops import pallas
+from lamina_ops.backend import Backend
+from lamina_ops.dispatch import dispatch, live_or_all
 from lamina_ops.matmul import cpu, xla
+from lamina_ops.quant.formats import Format
 from lamina_ops.quant.matrix import QuantizedMatrix
+from lamina_ops.quant.seeded import seeded_matrix
 
 
 def matmul(
@@ -32,20 +37,96 @@ def matmuls(
     return _matmul(x, tuple(matrices), None, live, backend)
 
 
+@functools.partial(jax.jit, static_argnames=("backend", "axis"))
+def grouped_matmul(
+    x: Float[Array, "rows columns"],
+    stack: QuantizedMatrix,
+    group_sizes: Int[Array, " groups"],
+    backend: Backend,
+    axis: str | None = None,
+) -> Float[Array, "rows outputs"]:
+    """The first `group_sizes[0]` rows times the first matrix of the stack, and so on. Later rows give zeros.
+
+    Only the matrices of groups that have rows are read. Under `shard_map`, `axis` may split the stack.
+    """
+    _check(x, stack, backend, stacked=True)
+    count, shards = len(stack.words), 1 if axis is None else jax.lax.axis_size(axis)
+    if group_sizes.shape != (count * shards,):
+        raise ValueError(f"{count * shards} matrices need as many group sizes, not {group_sizes.shape}")
+    offsets = jnp.pad(group_sizes.clip(0, len(x)).cumsum().clip(max=len(x)), (1, 0)).astype(jnp.int32)
+    if axis is not None:
+        offsets = jax.lax.dynamic_slice_in_dim(offsets, jax.lax.axis_index(axis) * count, count + 1)
+    form = reference = functools.partial(xla.grouped_matmul, backend)
+    if not backend.cpu and matmul_implementation(stack, backend) != "xla":
+        form = functools.partial(pallas.kernels("matmul", backend).grouped_matmul, backend)
+    products = dispatch(
+        jax.custom_batching.sequential_vmap(form), reference, x.astype(jnp.float32), stack, offsets
+    )
+    return products if axis is None else jax.lax.psum(products, axis)
+
+
+def matmul_implementation(matrix: QuantizedMatrix, backend: Backend) -> str:
+    """Which form runs for this matrix or stack. It is the same for any number of rows."""
+    stacked = len(matrix.words.shape) == 5
+    if backend.cpu:
+        return "xla" if stacked else backend.implementation
+    if not backend.uses_pallas or not pallas.kernels("matmul", backend).supports(backend, matrix.format):
+        return "xla"
+    return pallas.if_it_agrees(backend, "matmul", _trial, matrix.format, stacked)
+
+
+def _check(x: jax.Array, matrix: QuantizedMatrix, backend: Backend, stacked: bool = False) -> None:
+    if x.ndim != 2 or x.shape[1] != matrix.shape[1] or matrix.words.ndim != 4 + stacked:
+        raise ValueError(f"cannot multiply {x.shape} by the transpose of a matrix of {matrix.shape}")
+    layout = matrix.format.words, backend.tiling.matrix_rows
+    if backend.implementation != "xla" and matrix.words.shape[-2:] != layout:
+        raise ValueError(f"the matrix was not laid out for the {backend.implementation} kernels")
+
+
 @functools.partial(jax.jit, static_argnames="backend")
 def _matmul(
     x: jax.Array, matrices: tuple[QuantizedMatrix, ...], add: jax.Array | None, live: Any, backend: Backend
 ) -> tuple[jax.Array, ...]:
     for matrix in matrices:
-        if x.ndim != 2 or x.shape[1] != matrix.shape[1] or matrix.words.shape[2:3] != (matrix.format.words,):
-            raise ValueError(f"cannot multiply {x.shape} by the transpose of a matrix of {matrix.shape}")
+        _check(x, matrix, backend)
         if add is not None:
             add = jnp.broadcast_to(add.astype(jnp.float32), (len(x), matrix.shape[0]))
-    exact = backend.precision == "exact"
-    reference, kernel = (functools.partial(form.matmul, exact=exact) for form in (xla, cpu))
+    form = reference = functools.partial(xla.matmul, backend)
+    if backend.cpu:
+        form = functools.partial(cpu.matmul, backend.cpu, exact=backend.precision == "exact")
+    elif all(matmul_implementation(matrix, backend) != "xla" for matrix in matrices):
+        form = functools.partial(pallas.kernels("matmul", backend).matmul, backend)
+    elif backend.uses_pallas and len(matrices) > 1:
+        return tuple(matmul(x, matrix, backend, add, live) for matrix in matrices)
     return dispatch(
-        backend, reference, kernel, live, x.astype(jnp.float32), matrices, add, wrap=_with_vmap_rule
+        _with_vmap_rule(form), reference, live_or_all(live, len(x)), x.astype(jnp.float32), matrices, add
     )
+
+
+def _trial(backend: Backend, format: Format, stacked: bool) -> list[tuple[jax.Array, jax.Array]]:
+    """The kernel's results and the reference's, for a few rows and for many."""
+    random, pairs = np.random.default_rng(0), []
+    matrices = [seeded_matrix(format, 256, 2048, backend, seed) for seed in range(3 if stacked else 1)]
+    for rows in (2, 256):
+        x, add = (
+            random.standard_normal((rows, 2048), np.float32),
+            random.standard_normal((rows, 256), np.float32),
+        )
+        if stacked:
+            stack = jax.tree.map(lambda *words: jnp.stack(words), *matrices)
+            name, arguments = (
+                "grouped_matmul",
+                (x, stack, np.array([0, rows // 3, rows // 3, rows], np.int32)),
+            )
+        else:
+            name, arguments = "matmul", (np.int32(rows), x, tuple(matrices), add)  # type: ignore[assignment]
+        forms = (
+            jax.jit(getattr(module, name), static_argnums=0)
+            for module in (pallas.kernels("matmul", backend), xla)
+        )
+        result, expected = (jax.tree.leaves(form(backend, *arguments))[0] for form in forms)
+        pairs.append((result, expected))
+    return pairs
 
 
 def _with_vmap_rule(kernel: Callable[..., Any]) -> Callable[..., Any]:

@@ -23,3 +23,8 @@ def exp2(x: Value) -> Value:
     for power in reversed(range(6)):
         series = code.fma(series, fraction, math.log(2) ** power / math.factorial(power))
     return series * (shifted.view(I32) << 23).view(F32)
+
+
+def tanh(x: Value) -> Value:
+    """To about 2e-7."""
+    return 1.0 - 2.0 / (exp2(x * (2 * LOG2_E)) + 1.0)

@@ -10,45 +10,54 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, UInt32
 
+from lamina_ops.backend import Backend
 from lamina_ops.quant.decode import decode
 from lamina_ops.quant.formats import FORMATS, Format
 from lamina_ops.quant.repack import repack
 
-TILE = 16  # rows whose words are interleaved, so that a vector holds one word of each
+PLAIN = Backend()
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class QuantizedMatrix:
-    """A pytree of one array. Splitting its first axis splits the rows, and its second the columns."""
+    """A pytree of one array, in which the words of a tile's rows are interleaved.
+
+    A stack of matrices, such as a layer's experts, has one more axis in front.
+    """
 
     words: UInt32[Array, "tiles blocks words tile"]
     format: Format = dataclasses.field(metadata={"static": True})
     padding: tuple[int, int] = dataclasses.field(metadata={"static": True})  # rows and columns of zeros
 
     @classmethod
-    def from_gguf(cls, rows: np.ndarray, type: gguf.GGMLQuantizationType) -> "QuantizedMatrix":
+    def from_gguf(
+        cls, rows: np.ndarray, type: gguf.GGMLQuantizationType, backend: Backend = PLAIN
+    ) -> "QuantizedMatrix":
         """From uint8[rows, bytes] of GGUF blocks."""
-        matrix = cls.abstract(FORMATS[type.name], *gguf.quant_shape_from_byte_shape(rows.shape, type))
+        matrix = cls.abstract(
+            FORMATS[type.name], *gguf.quant_shape_from_byte_shape(rows.shape, type), backend
+        )
         words = np.zeros(matrix.words.shape, np.uint32)
         cls.write_rows(words, 0, rows, type)
         return dataclasses.replace(matrix, words=jnp.asarray(words))
 
     @classmethod
-    def abstract(cls, format: Format, rows: int, columns: int) -> "QuantizedMatrix":
+    def abstract(cls, format: Format, rows: int, columns: int, backend: Backend = PLAIN) -> "QuantizedMatrix":
         """One with a shape and no data."""
-        shape = math.ceil(rows / TILE), math.ceil(columns / format.columns), format.words, TILE
+        tile = backend.tiling.matrix_rows
+        shape = math.ceil(rows / tile), math.ceil(columns / format.columns), format.words, tile
         words: Any = jax.ShapeDtypeStruct(shape, np.uint32)
-        return cls(words, format, (-rows % TILE, -columns % format.columns))
+        return cls(words, format, (-rows % tile, -columns % format.columns))
 
     @staticmethod
     def write_rows(words: np.ndarray, first: int, rows: np.ndarray, type: gguf.GGMLQuantizationType) -> None:
         """Put GGUF's rows in their place, from row `first` on, in what will be a matrix's `words`."""
-        by_row, blocks = np.moveaxis(words, -1, 1), repack(rows, type)
-        head = min(-first % TILE, len(blocks))  # rows before the first whole tile
-        tile, (whole, tail) = math.ceil(first / TILE), divmod(len(blocks) - head, TILE)
-        by_row[first // TILE, first % TILE :][:head] = blocks[:head]
-        by_row[tile : tile + whole] = blocks[head : head + whole * TILE].reshape(whole, *by_row.shape[1:])
+        by_row, blocks, size = np.moveaxis(words, -1, 1), repack(rows, type), words.shape[-1]
+        head = min(-first % size, len(blocks))  # rows before the first whole tile
+        tile, (whole, tail) = math.ceil(first / size), divmod(len(blocks) - head, size)
+        by_row[first // size, first % size :][:head] = blocks[:head]
+        by_row[tile : tile + whole] = blocks[head : head + whole * size].reshape(whole, *by_row.shape[1:])
         by_row[tile + whole : tile + whole + 1, :tail] = blocks[len(blocks) - tail :]
 
     @property

@@ -1,13 +1,26 @@
 """Ops that work on each row apart, in float32, with the same bits however many rows there are."""
 
 import functools
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from lamina_ops.backend import Backend, dispatch
+from lamina_ops.backend import Backend
+from lamina_ops.dispatch import dispatch, live_or_all
 from lamina_ops.rowwise import cpu, xla
+
+
+def _run(
+    backend: Backend, reference: Callable[..., Any], kernel: Callable[..., Any], live: Any, *arrays: Any
+) -> Any:
+    def plain(live: jax.Array, *arrays: Any) -> Any:
+        return reference(*arrays)
+
+    form = functools.partial(kernel, backend.cpu) if backend.cpu else plain
+    return dispatch(form, plain, live_or_all(live, len(jax.tree.leaves(arrays)[0])), *arrays)
 
 
 def _floats(array: jax.Array, *shape: int) -> jax.Array:
@@ -25,7 +38,7 @@ def rms_norm(
 ) -> Float[Array, "rows width"]:
     rows, width = x.shape
     reference, kernel = (functools.partial(form.rms_norm, epsilon=epsilon) for form in (xla, cpu))
-    return dispatch(backend, reference, kernel, live, _floats(x, rows, width), _floats(weight, width))
+    return _run(backend, reference, kernel, live, _floats(x, rows, width), _floats(weight, width))
 
 
 @functools.partial(jax.jit, static_argnames="backend")
@@ -37,9 +50,7 @@ def swiglu(
 ) -> Float[Array, "rows width"]:
     """`silu(gate) * up`."""
     rows, width = gate.shape
-    return dispatch(
-        backend, xla.swiglu, cpu.swiglu, live, _floats(gate, rows, width), _floats(up, rows, width)
-    )
+    return _run(backend, xla.swiglu, cpu.swiglu, live, _floats(gate, rows, width), _floats(up, rows, width))
 
 
 @functools.partial(jax.jit, static_argnames="backend")
@@ -53,9 +64,7 @@ def rotate(
     """`x * cos + partner * sin` for each head of each array. Dimensions 0 and 1 are partners, and so on."""
     rows, size = cos.shape
     xs = tuple(_floats(x, rows, x.shape[1], size) for x in xs)
-    return dispatch(
-        backend, xla.rotate, cpu.rotate, live, xs, _floats(cos, rows, size), _floats(sin, rows, size)
-    )
+    return _run(backend, xla.rotate, cpu.rotate, live, xs, _floats(cos, rows, size), _floats(sin, rows, size))
 
 
 @functools.partial(jax.jit, static_argnames="backend")
@@ -64,7 +73,7 @@ def softmax_summary(
 ) -> tuple[Int[Array, " rows"], Float[Array, " rows"]]:
     """Each row's first largest entry, and its log-sum-exp, which is NaN if the row holds NaN or +inf."""
     rows, width = logits.shape
-    return dispatch(backend, xla.softmax_summary, cpu.softmax_summary, live, _floats(logits, rows, width))
+    return _run(backend, xla.softmax_summary, cpu.softmax_summary, live, _floats(logits, rows, width))
 
 
 @functools.partial(jax.jit, static_argnames="backend")
@@ -81,4 +90,4 @@ def cutoff(
     """
     rows, width = weights.shape
     arrays = _floats(scores, rows, width), _floats(weights, rows, width), _floats(share, rows)
-    return dispatch(backend, xla.cutoff, cpu.cutoff, live, *jax.lax.stop_gradient(arrays))
+    return _run(backend, xla.cutoff, cpu.cutoff, live, *jax.lax.stop_gradient(arrays))

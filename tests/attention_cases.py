@@ -1,0 +1,114 @@
+"""Attention by its definition, and a driver that every form of `paged_attention` is held to."""
+
+import dataclasses
+import math
+
+import jax
+import numpy as np
+
+import lamina_ops as ops
+
+
+@dataclasses.dataclass(frozen=True)
+class Case:
+    heads: int = 6
+    kv_heads: int = 2
+    key_size: int = 32
+    value_size: int = 32
+    lengths: tuple = (150, 1, 70)
+    type: str | None = None
+    window: int | None = None
+    soft_cap: float | None = None
+    has_sinks: bool = False
+    causal: bool = True
+
+    @property
+    def scale(self):
+        return 1.7 * self.key_size**-0.5
+
+    @property
+    def sinks(self):
+        return np.linspace(-2, 5, self.heads, dtype=np.float32) if self.has_sinks else None
+
+    @property
+    def rows(self):
+        return [(sequence, slot) for sequence, length in enumerate(self.lengths) for slot in range(length)]
+
+    def sequences(self):
+        """Each one's queries, keys and values."""
+        random = np.random.default_rng(1)
+        shapes = [
+            (self.heads, self.key_size),
+            (self.kv_heads, self.key_size),
+            (self.kv_heads, self.value_size),
+        ]
+        return [[random.standard_normal((n, *shape), np.float32) for shape in shapes] for n in self.lengths]
+
+    def page_table(self, backend):
+        width = math.ceil(max(self.lengths) / backend.page_size)
+        return np.random.default_rng(0).permutation(len(self.lengths) * width).reshape(-1, width)
+
+    def empty_pages(self, backend):
+        count = self.page_table(backend).size
+        return ops.KeyValuePages.empty(
+            count, self.kv_heads, self.key_size, self.value_size, backend, self.type
+        )
+
+    def by_definition(self, q, k, v, xp=np):
+        k, v = (x.repeat(self.heads // self.kv_heads, axis=1) for x in (k, v))
+        age = np.arange(len(q))[:, None] - np.arange(len(q))
+        visible = (abs(age) < (self.window or len(q))) & ((age >= 0) | (not self.causal))
+        scores = self.scale * xp.einsum("thd,shd->hts", q, k)
+        scores = self.soft_cap * xp.tanh(scores / self.soft_cap) if self.soft_cap else scores
+        weights = xp.where(visible, xp.exp(scores), 0)
+        total = weights.sum(-1, keepdims=True) + (np.exp(self.sinks)[:, None, None] if self.has_sinks else 0)
+        return xp.einsum("hts,shd->thd", weights / total, v)
+
+    def expected(self, backend):
+        """Each sequence's results, from keys and values as the cache rounds them."""
+
+        def stored(vectors):
+            count = math.ceil(len(vectors) / backend.page_size)
+            pool = ops.KeyValuePages.empty(
+                count, self.kv_heads, 1, vectors.shape[-1], backend, self.type
+            ).values
+            read = pool.write(np.arange(len(vectors)), vectors).read(np.arange(count))
+            return (
+                np.asarray(read, float)
+                .reshape(self.kv_heads, -1, vectors.shape[-1])
+                .swapaxes(0, 1)[: len(vectors)]
+            )
+
+        return [self.by_definition(q, stored(k), stored(v)) for q, k, v in self.sequences()]
+
+    def run(self, backend, steps, size):
+        """Each sequence's results from steps of (sequence, slot) rows, padded to `size`, over stale pages."""
+        data, table, results = self.sequences(), self.page_table(backend), {}
+        pages = jax.tree.map(lambda x: x if x.dtype == np.int8 else x + np.nan, self.empty_pages(backend))
+        options = {"soft_cap": self.soft_cap, "sinks": self.sinks, "causal": self.causal}
+        for rows in steps:
+            padded = rows + rows[:1] * (size - len(rows))
+            q, k, v = (
+                np.stack([data[sequence][part][slot] for sequence, slot in padded]) for part in range(3)
+            )
+            q[len(rows) :], k[len(rows) :] = np.nan, np.nan  # padding must be neither written nor mixed in
+            placement = ops.Placement(*np.array(padded, np.int32).T, table)
+            out, pages = ops.paged_attention(
+                q, k, v, pages, placement, backend, self.scale, self.window, len(rows), **options
+            )
+            results |= dict(zip(rows, np.asarray(out), strict=False))
+        return [np.stack([results[index, slot] for slot in range(n)]) for index, n in enumerate(self.lengths)]
+
+
+CASES = {
+    "grouped": Case(),
+    "window": Case(7, 1, 128, 80, window=20),
+    "narrow": Case(2, 2, 10, 6, window=100),
+    "capped-with-sinks": Case(soft_cap=2.0, has_sinks=True),
+    "both-ways": Case(causal=False),
+    "both-ways-window": Case(causal=False, window=30),
+    "latent": Case(4, 1, 576, 512, lengths=(70, 1)),
+    "bf16": Case(type="bf16"),
+    "q8_0": Case(key_size=96, value_size=64, type="q8_0"),
+    "q4_0": Case(key_size=96, value_size=64, type="q4_0"),
+}
