@@ -1,8 +1,11 @@
 import os
 import tempfile
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
+
+from lamina.errors import LaminaError
 
 
 def pytest_configure(config):
@@ -28,3 +31,19 @@ def smol_folder() -> Path:
 
     patterns = ["*.json", "merges.txt", "model.safetensors"]
     return Path(snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=patterns))
+
+
+@pytest.fixture
+def refused():
+    """A context that must raise a one-line LaminaError with all the given words."""
+
+    @contextmanager
+    def context(*words):
+        with pytest.raises(LaminaError) as caught:
+            yield
+        message = str(caught.value)
+        assert message.isprintable()
+        for word in words:
+            assert str(word) in message
+
+    return context

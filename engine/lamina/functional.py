@@ -8,10 +8,8 @@ from lamina.runtime.batch import MicroBatch, Run
 from lamina.runtime.sampling import Sampling, request_key, sample
 from lamina.runtime.setup import Setup
 from lamina.runtime.step import Outputs, forward, step
-from lamina_ops import PAGE_SIZE
 
 __all__ = [
-    "PAGE_SIZE",
     "Cache",
     "Decoder",
     "MicroBatch",

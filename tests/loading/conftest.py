@@ -1,26 +1,8 @@
 import json
-from contextlib import contextmanager
 
 import pytest
 
-from lamina.errors import LaminaError
 from recorded.variants import write_folder
-
-
-@pytest.fixture
-def refused():
-    """A context that must raise a one-line LaminaError with all the given words."""
-
-    @contextmanager
-    def context(*words):
-        with pytest.raises(LaminaError) as caught:
-            yield
-        message = str(caught.value)
-        assert message.isprintable()
-        for word in words:
-            assert str(word) in message
-
-    return context
 
 
 @pytest.fixture

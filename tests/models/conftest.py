@@ -3,7 +3,6 @@ import itertools
 import pytest
 
 from lamina.functional import load_model
-from loading.conftest import refused  # noqa: F401
 from tiny import write_tiny
 
 

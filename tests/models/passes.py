@@ -3,7 +3,7 @@
 import jax
 import numpy as np
 
-from lamina.functional import PAGE_SIZE, MicroBatch, Run, forward
+from lamina.functional import MicroBatch, Run, forward
 
 IDS = np.random.default_rng(1).integers(256, size=512)
 
@@ -17,7 +17,7 @@ def plain(model, ids):
 
 def cached(model, ids, prefill):
     """`prefill` tokens in one call, then one at a time, through pages that are out of order."""
-    pages = -(-len(ids) // PAGE_SIZE)
+    pages = -(-len(ids) // model.backend.page_size)
     cache, table, rows = model.empty_cache(pages), np.random.default_rng(0).permutation(pages)[None], []
     for start, end in [(0, prefill), *((i, i + 1) for i in range(prefill, len(ids)))]:
         batch = MicroBatch.pack([Run(0, start, ids[start:end], outputs=end - start)], table)

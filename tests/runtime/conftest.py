@@ -1,7 +1,6 @@
 import pytest
 
 import lamina
-from loading.conftest import refused  # noqa: F401
 from tiny import write_tiny
 
 

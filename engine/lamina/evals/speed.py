@@ -13,8 +13,9 @@ from lamina.llm import LLM
 from lamina.models.blueprint import byte_count
 from lamina.options import SpeedOptions
 from lamina.runtime.engine import STEP_TOKENS
-from lamina_ops import PAGE_SIZE
 from lamina_ops.bandwidth import BandwidthMeter
+
+SPARE_TOKENS = 128  # a page on any back end, which the scheduler keeps free for each running sequence
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,7 +63,7 @@ def cases(options: SpeedOptions) -> list[Case]:
 
 def room_for(wanted: list[Case]) -> dict[str, Any]:
     """Load options under which no case waits for a seat or a page."""
-    context = max((case.prompt_tokens + case.max_tokens + PAGE_SIZE for case in wanted), default=1)
+    context = max((case.prompt_tokens + case.max_tokens + SPARE_TOKENS for case in wanted), default=1)
     sequences = max((case.sequences for case in wanted), default=1)
     return {"context": context, "max_sequences": sequences, "cache_bytes": 2**62}
 
@@ -97,5 +98,5 @@ def measure(llm: LLM, wanted: list[Case], repeats: int) -> Iterator[Speed]:
 
 def _bytes_per_step(llm: LLM, case: Case) -> float:
     unread = 0 if llm.model.output is None else byte_count(llm.model.embedding)
-    pages = case.sequences * (case.depth + case.tokens / 2) / PAGE_SIZE
+    pages = case.sequences * (case.depth + case.tokens / 2) / llm.backend.page_size
     return llm.budget.weight_bytes - unread + pages * llm.budget.page_bytes

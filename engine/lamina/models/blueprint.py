@@ -12,7 +12,7 @@ import jax
 import numpy as np
 
 from lamina.loading import Checkpoint, Tensor
-from lamina_ops import FORMATS, QuantizedMatrix
+from lamina_ops import FORMATS, Backend, QuantizedMatrix
 from lamina_ops.backend import default_device
 
 HUGE_PAGE = 2 << 20
@@ -24,8 +24,8 @@ Tree = TypeVar("Tree")
 class Blueprint:
     """Hands a family its settings and stand-ins for its tensors, and later swaps the weights in."""
 
-    def __init__(self, checkpoint: Checkpoint) -> None:
-        self.checkpoint, self.error = checkpoint, checkpoint.error
+    def __init__(self, checkpoint: Checkpoint, backend: Backend) -> None:
+        self.checkpoint, self.backend, self.error = checkpoint, backend, checkpoint.error
         self.architecture = checkpoint.setting("general.architecture", str)
         self._tensors: dict[int, Tensor] = {}  # by the id of each one's stand-in
         self._unclaimed = dict(checkpoint.tensors)
@@ -45,7 +45,7 @@ class Blueprint:
 
     def matrix(self, name: str, rows: int, columns: int) -> QuantizedMatrix:
         tensor = self.claim(name, rows, columns)
-        matrix = QuantizedMatrix.abstract(FORMATS[tensor.type.name], rows, columns)
+        matrix = QuantizedMatrix.abstract(FORMATS[tensor.type.name], rows, columns, self.backend)
         self._tensors[id(matrix.words)] = tensor
         return matrix
 

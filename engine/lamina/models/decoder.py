@@ -21,7 +21,7 @@ Logits = Float[Array, "outputs vocabulary"]
 class Block(Protocol):
     name: str
 
-    def empty_state(self, pages: int, dtype: Any) -> Any: ...
+    def empty_state(self, pages: int, backend: ops.Backend) -> Any: ...
 
     def mix(self, x: Hidden, state: Any, run: Pass) -> tuple[Hidden, Any]:
         """The half in which tokens meet. `state` is None in a pass with no cache."""
@@ -33,16 +33,14 @@ class Block(Protocol):
 class Decoder(nnx.Module):
     """The weights, as a pytree. Calling it is a plain forward pass over one sequence, with no cache."""
 
-    def __init__(
-        self, blueprint: Blueprint, backend: ops.Backend, rope: Rope, blocks: Sequence[Block]
-    ) -> None:
+    def __init__(self, blueprint: Blueprint, rope: Rope, blocks: Sequence[Block]) -> None:
         width, table = (
             blueprint.count("embedding_length"),
             blueprint.checkpoint.tensors.get("token_embd.weight"),
         )
         tokens = blueprint.checkpoint.setting("tokenizer.ggml.tokens", list, [])
         self.vocabulary_size = len(tokens) or (table.shape[0] if table else 0)
-        self.trained_context, self.backend = blueprint.count("context_length"), backend
+        self.trained_context, self.backend = blueprint.count("context_length"), blueprint.backend
         self.embedding = nnx.data(blueprint.matrix("token_embd.weight", self.vocabulary_size, width))
         self.rope, self.blocks = rope, nnx.List(blocks)
         self.norm = Norm(blueprint, "output_norm", width)
@@ -52,9 +50,8 @@ class Decoder(nnx.Module):
         )
 
     def empty_cache(self, pages: int) -> Cache:
-        """A pool of `pages` pages of `lamina_ops.PAGE_SIZE` tokens."""
-        dtype = jnp.float32 if self.backend.precision == "exact" else jnp.float16
-        return tuple(block.empty_state(pages, dtype) for block in self.blocks)
+        """A pool of `pages` pages of `backend.page_size` tokens."""
+        return tuple(block.empty_state(pages, self.backend) for block in self.blocks)
 
     def __call__(
         self, tokens: Int[Array, " tokens"] | Hidden, tap: Tap = no_tap, axis: str | None = None

@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
 
 import jax
 from flax import nnx
@@ -83,9 +82,9 @@ class Attention(nnx.Module):
         self.value = Linear(blueprint, f"{name}.attn_v", kv_heads * self.value_size, width)
         self.output = Linear(blueprint, f"{name}.attn_output", width, heads * self.value_size)
 
-    def empty_state(self, pages: int, dtype: Any) -> ops.KeyValuePages:
+    def empty_state(self, pages: int, backend: ops.Backend) -> ops.KeyValuePages:
         kv_heads = self.key.weight.shape[0] // self.head_size
-        return ops.KeyValuePages.empty(pages, kv_heads, self.head_size, self.value_size, dtype)
+        return ops.KeyValuePages.empty(pages, kv_heads, self.head_size, self.value_size, backend)
 
     def __call__(
         self, residual: Hidden, x: Hidden, pages: ops.KeyValuePages | None, run: Pass

@@ -19,8 +19,8 @@ class LlamaBlock(nnx.Module):
         self.mlp_norm = Norm(blueprint, f"{name}.ffn_norm", width)
         self.mlp = GatedMlp(blueprint, name, width)
 
-    def empty_state(self, pages: int, dtype: Any) -> ops.KeyValuePages:
-        return self.attention.empty_state(pages, dtype)
+    def empty_state(self, pages: int, backend: ops.Backend) -> ops.KeyValuePages:
+        return self.attention.empty_state(pages, backend)
 
     def mix(self, x: Hidden, state: Any, run: Pass) -> tuple[Hidden, Any]:
         return self.attention(x, self.attention_norm(x, run), state, run)
@@ -29,7 +29,7 @@ class LlamaBlock(nnx.Module):
         return self.mlp(x, self.mlp_norm(x, run), run)
 
 
-def build(blueprint: Blueprint, backend: ops.Backend) -> Decoder:
+def build(blueprint: Blueprint) -> Decoder:
     if experts := blueprint.setting("expert_count", int, 0):
         raise blueprint.error(f"this is a mixture of {experts} experts, which Lamina cannot run")
     width = blueprint.count("embedding_length")
@@ -37,4 +37,4 @@ def build(blueprint: Blueprint, backend: ops.Backend) -> Decoder:
     blocks = [
         LlamaBlock(blueprint, f"blk.{i}", width, head_size) for i in range(blueprint.count("block_count"))
     ]
-    return Decoder(blueprint, backend, Rope(blueprint, head_size), blocks)
+    return Decoder(blueprint, Rope(blueprint, head_size), blocks)

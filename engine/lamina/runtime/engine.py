@@ -25,7 +25,6 @@ from lamina.runtime.request import Request
 from lamina.runtime.sampling import Sampling
 from lamina.runtime.scheduler import Scheduler, Seat
 from lamina.runtime.step import Outputs
-from lamina_ops import PAGE_SIZE
 
 STEP_TOKENS = 256  # more would not be faster, and would hold running decodes up for longer
 
@@ -43,7 +42,9 @@ class Engine:
         self.name, self.closed = name, False
         self._sequence_bucket = bucket(budget.max_sequences)
         step_tokens = max(STEP_TOKENS, self._sequence_bucket)
-        self.scheduler = Scheduler(budget.pages, PAGE_SIZE, budget.context, budget.max_sequences, step_tokens)
+        self.scheduler = Scheduler(
+            budget.pages, budget.page_size, budget.context, budget.max_sequences, step_tokens
+        )
         self._programs = Programs(weights, budget.pages, step_tokens)
         self._flights: collections.deque[Flight] = collections.deque()
         # A queue and no lock, as the garbage collector may call `close` on any thread at any moment.

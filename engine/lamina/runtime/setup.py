@@ -39,8 +39,8 @@ class Setup:
             backend = Backend.choose(options.implementation, options.precision, options.threads)
         except ValueError as error:
             raise LaminaError(str(error)) from None
-        blueprint = Blueprint(checkpoint)
-        model = outline(blueprint, backend)
+        blueprint = Blueprint(checkpoint, backend)
+        model = outline(blueprint)
         return cls(blueprint, model, Budget.plan(model, options, blueprint))
 
     def load_weights(self) -> Decoder:

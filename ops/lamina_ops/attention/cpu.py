@@ -166,7 +166,7 @@ class Queries:
 
 
 def _sweep(queries: Queries, count: Value, pools: Pools, head: Value, table: Pointer) -> None:
-    """Take `count` queries, each of which sees as far as the one before or further, through their blocks."""
+    """Take `count` queries, none of which sees less far than the one before, through their blocks."""
     code, values = queries.code, queries.code.stack(ADDRESS, 2 * PAGES_PER_BLOCK)
     final = queries.last[count - 1]
     for block in code.range(queries.first[0] // BLOCK, final // BLOCK + 1):
