@@ -14,7 +14,7 @@ from lamina_ops.attention.pages import Sight
 class Tiles:
     """A work list in the order of the rows. Each tile is a run of consecutive live rows of one sequence.
 
-    Every slot from a tile's `first` to its `last` is seen by one of its rows at least, so it has been written.
+    Every slot from a tile's `first` to its `last` is seen by one of its rows, so it has been written.
     The list has room for a tile a row, as sequences may alternate. Entries from `live` on have no rows and
     see no slots: `count` and `first` are 0 and `last` is -1.
     """
