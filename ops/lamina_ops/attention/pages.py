@@ -26,7 +26,7 @@ class Pool:
     """
 
     data: Array  # [heads, pages, page size, stored size], with the last two swapped if `transposed`
-    scales: Float[Array, "heads pages page_size groups"] | None
+    scales: Float[Array, "heads pages groups page_size"] | None  # a TPU pads a short last axis to 128
     type: CacheType = dataclasses.field(metadata={"static": True})
     size: int = dataclasses.field(metadata={"static": True})
     transposed: bool = dataclasses.field(metadata={"static": True})
@@ -40,7 +40,7 @@ class Pool:
         stored = math.ceil(size / per_byte / multiple) * multiple
         page = (stored, backend.page_size) if transposed else (backend.page_size, stored)
         groups = stored * per_byte // GROUP
-        scales = jnp.zeros((heads, pages, backend.page_size, groups), jnp.float32) if quantized else None
+        scales = jnp.zeros((heads, pages, groups, backend.page_size), jnp.float32) if quantized else None
         return cls(jnp.zeros((heads, pages, *page), STORED_AS[type]), scales, type, size, transposed)
 
     @property
@@ -55,26 +55,24 @@ class Pool:
         """`slots` count through the whole pool. A negative one writes nothing."""
         (heads, pages), page_size = self.data.shape[:2], self.page_size
         data, scales = self._encode(jnp.pad(vectors, ((0, 0), (0, 0), (0, self.padded_size - self.size))))
+        page, slot = jnp.where(slots < 0, pages, slots // page_size), slots % page_size
         if self.transposed:
-            page = jnp.where(slots < 0, pages, slots // page_size)
-            return dataclasses.replace(
-                self, data=self.data.at[:, page, :, slots % page_size].set(data, mode="drop")
-            )
-        rows = jnp.where(slots[:, None] < 0, heads, jnp.arange(heads)) * (pages * page_size) + abs(
-            slots[:, None]
-        )
-
-        def scatter(pool: jax.Array, new: jax.Array) -> jax.Array:
-            # As whole rows of a matrix, which no device needs to lay out afresh.
-            return pool.reshape(-1, pool.shape[-1]).at[rows].set(new, mode="drop").reshape(pool.shape)
-
-        return jax.tree.map(scatter, self, dataclasses.replace(self, data=data, scales=scales))
+            return dataclasses.replace(self, data=self.data.at[:, page, :, slot].set(data, mode="drop"))
+        # Written as whole rows of a matrix and as single numbers, which no device needs to lay out afresh.
+        page = jnp.where(slots[:, None] < 0, heads * pages, jnp.arange(heads) * pages + page[:, None])
+        rows = page * page_size + slot[:, None]
+        data = self.data.reshape(-1, data.shape[-1]).at[rows].set(data, mode="drop").reshape(self.data.shape)
+        if self.scales is not None and scales is not None:
+            places = page[..., None], jnp.arange(scales.shape[-1]), slot[:, None, None]
+            by_page = self.scales.reshape(-1, *self.scales.shape[2:])
+            scales = by_page.at[places].set(scales, mode="drop").reshape(self.scales.shape)
+        return dataclasses.replace(self, data=data, scales=scales)
 
     def read(self, pages: Int[Array, " *pages"]) -> Float[Array, "heads *pages page_size size"]:
         data = self.data[:, pages].swapaxes(-1, -2) if self.transposed else self.data[:, pages]
         if self.type == "q4_0":
             data = jnp.concatenate([data << 4 >> 4, data >> 4], axis=-1)
-        scales = 1 if self.scales is None else self.scales[:, pages].repeat(GROUP, axis=-1)
+        scales = 1 if self.scales is None else self.scales[:, pages].swapaxes(-1, -2).repeat(GROUP, axis=-1)
         return (data.astype(jnp.float32) * scales)[..., : self.size]
 
     def _encode(self, vectors: jax.Array) -> tuple[jax.Array, jax.Array | None]:
