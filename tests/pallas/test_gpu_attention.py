@@ -1,0 +1,102 @@
+"""The GPU's attention kernel, in Pallas's interpreter and lowered for CUDA."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import lamina_ops as ops
+from attention_cases import CASES, Case
+from lamina_ops.attention.api import attention_implementation
+from lamina_ops.backend import OLDEST_JAX_FOR_GPU_KERNELS
+from lowering import lower
+
+pytestmark = [
+    pytest.mark.pallas,
+    pytest.mark.skipif(jax.__version_info__ < OLDEST_JAX_FOR_GPU_KERNELS, reason="needs a newer jax"),
+]
+interpreted = pytest.mark.skipif(jax.__version_info__ < (0, 12), reason="wgmma from registers needs jax 0.12")
+
+HOPPER = ops.Backend("gpu-wgmma", interpret=True)
+WHOLE = 1024  # rows in a step that is too large to be split
+SHAPES = {
+    "one-head-a-group": Case(2, 2, 64, 192, lengths=(130,)),
+    "two-tiles-of-heads": Case(67, 1, lengths=(3, 1), has_sinks=True),
+    "wide-q4_0": Case(2, 1, 256, 256, lengths=(70,), type="q4_0"),
+    "wide-q8_0": Case(2, 1, 256, 256, lengths=(70,), type="q8_0"),
+}
+
+
+def run(case, steps, size):
+    """The interpreter raises an error when it finds a race."""
+    from jax._src.pallas.mosaic_gpu.interpret.gpu_callbacks import get_races
+
+    assert attention_implementation(case.heads, case.empty_pages(HOPPER), HOPPER) == "gpu-wgmma"
+    results = case.run(HOPPER, steps, size)
+    assert get_races().writes and not get_races().races_found
+    return results
+
+
+def assert_matches_the_definition(case, results):
+    # Queries, weights and expanded keys and values are each rounded once, by half an epsilon at most.
+    # That is two epsilons of a value, and the values' deviation is 1: allow for two deviations.
+    bound = 4 * float(jnp.finfo(jnp.bfloat16 if case.type == "bf16" else jnp.float16).eps)
+    for result, expected in zip(results, case.expected(HOPPER), strict=True):
+        np.testing.assert_allclose(result, expected, rtol=0, atol=bound)
+
+
+@interpreted
+@pytest.mark.parametrize("case", (CASES | SHAPES).values(), ids=CASES | SHAPES)
+def test_matches_the_definition(case):
+    assert_matches_the_definition(case, run(case, [case.rows], 256))
+
+
+@interpreted
+@pytest.mark.parametrize("window", [None, 150])
+def test_same_bits_whole_and_split(window):
+    """Parts start at slots 128 and 320. The window leaves the first one behind."""
+    case = Case(4, 1, lengths=(330, 6), window=window, has_sinks=True)
+    whole = run(case, [case.rows], WHOLE)
+    assert_matches_the_definition(case, whole)
+    chunks = [case.rows[start:end] for start, end in [(0, 123), (123, 317), (317, 324)]]
+    decodes = [[(0, 324 + step), (1, step)] for step in range(6)]
+    for result, expected in zip(run(case, chunks + decodes, 256), whole, strict=True):
+        np.testing.assert_array_equal(result, expected)
+
+
+@interpreted
+def test_huge_products_stay_finite():
+    case = Case(2, 1, 64, 64, lengths=(3,))
+    q, k, v = np.full((3, 2, 64), 100.0), np.full((3, 1, 64), 100.0), case.sequences()[0][2]
+    placement = ops.Placement(np.zeros(3), np.arange(3), case.page_table(HOPPER))
+    result, _ = ops.paged_attention(q, k, v, case.empty_pages(HOPPER), placement, HOPPER, 1.0)
+    means = v.cumsum(0) / np.arange(1, 4)[:, None, None]
+    np.testing.assert_allclose(result, means.repeat(2, axis=1), atol=4 * np.finfo(np.float16).eps)
+
+
+@pytest.mark.parametrize(
+    ("rows", "case"),
+    [
+        *[(rows, Case(32, 8, 128, 128)) for rows in (1, 64, 2048)],
+        (16, Case(32, 8, 128, 128, type="q8_0")),
+        (512, Case(32, 8, 128, 128, type="q4_0")),
+        (512, Case(9, 3, 64, 64, type="bf16")),
+        (1, Case(8, 4, 256, 256, soft_cap=50.0, window=4096)),
+        (1, Case(64, 8, 32, 32, has_sinks=True)),
+        (64, Case(128, 1, 576, 512)),
+        (1, Case(128, 1, 576, 512, type="q4_0")),
+    ],
+)
+def test_lowers_for_cuda(rows, case):
+    backend = ops.Backend("gpu-wgmma")
+
+    def step():
+        sizes = (case.heads, case.key_size), (case.kv_heads, case.key_size), (case.kv_heads, case.value_size)
+        placement = ops.Placement(jnp.zeros(rows), jnp.zeros(rows), jnp.zeros((64, 128)))
+        pages = ops.KeyValuePages.empty(
+            512, case.kv_heads, case.key_size, case.value_size, backend, case.type
+        )
+        arguments = *(jnp.zeros((rows, *size)) for size in sizes), pages, placement, backend, case.scale
+        return ops.paged_attention(*arguments, case.window, soft_cap=case.soft_cap, sinks=case.sinks)
+
+    assert lower(step, backend.implementation).count("custom_call @mosaic_gpu") == 1
