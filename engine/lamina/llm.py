@@ -1,5 +1,6 @@
 """The object that users hold."""
 
+import dataclasses
 import os
 import weakref
 from collections.abc import Generator, Iterable, Sequence
@@ -32,6 +33,7 @@ class LLM:
         self.name, self.budget = setup.blueprint.checkpoint.name, setup.budget
         self.tokenizer = Tokenizer(setup.blueprint.checkpoint.metadata, self.name)
         self.context, self.backend = setup.budget.context, setup.outline.backend
+        self.implementations = setup.outline.implementations()  # also checks Pallas kernels on the device
         self._engine = Engine(setup.load_weights(), setup.budget, self.name)
         self._close = weakref.finalize(self, self._engine.close)
 
@@ -95,4 +97,6 @@ class LLM:
                 f"{self.name}: the prompt has {len(ids)} tokens, but the context holds {self.context}; "
                 "shorten it, or load the model with a larger context"
             )
+        if settings.seed is None:
+            settings = dataclasses.replace(settings, seed=self._engine.seeds.getrandbits(32))
         return Request(ids, settings, self.context, self.tokenizer.stop_reasons, streams)

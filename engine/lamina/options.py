@@ -22,6 +22,10 @@ def _dotted(nested: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     return flat
 
 
+def _unless_mesh(value: Any, validate: pydantic.ValidatorFunctionWrapHandler) -> Any:
+    return value if type(value).__name__ == "Mesh" else validate(value)  # by name, to import no JAX
+
+
 @dataclass(frozen=True, kw_only=True)
 class LoadOptions:
     context: Annotated[int, Field(ge=1, le=1 << 24)] | None = None
@@ -29,7 +33,7 @@ class LoadOptions:
     max_sequences: Annotated[int, Field(ge=1, le=4096)] = 16
     """The most sequences in one step. More wait their turn."""
     cache_bytes: Annotated[int, Field(ge=1)] | None = None
-    """The most memory for keys and values. Default: 512 MiB, or one full context if that is more."""
+    """The most memory for keys and values. Default: 512 MiB, or on an accelerator half of what is free."""
     precision: Literal["fast", "exact"] = "fast"
     """Exact computes and caches in float32. Fast may round activations, and caches in float16."""
     quantize: str | None = None
@@ -39,7 +43,9 @@ class LoadOptions:
     threads: Annotated[int, Field(ge=1)] | None = None
     """Threads for the CPU kernels. Default: every core that the process may use."""
     implementation: str | None = None
-    """Force the kernels: avx512-vnni, avx-vnni, avx2, arm-dotprod or xla. Default: the fastest at hand."""
+    """Force the kernels, such as avx2, gpu-mma or xla. Default: the fastest that the device can run."""
+    mesh: Annotated[dict[str, pydantic.PositiveInt], pydantic.WrapValidator(_unless_mesh)] | None = None
+    """Devices along the axes tensor and data, as in --mesh.tensor=4. In Python, a JAX Mesh will do too."""
 
 
 @dataclass(frozen=True, kw_only=True)

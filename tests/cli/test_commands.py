@@ -106,7 +106,8 @@ def test_inspect_gives_the_memory_that_a_load_takes(command, path, llm):
     report = strict_json(command("inspect", path, "--json").out)
     assert report["metadata"]["tokenizer.ggml.tokens"] == TOKENS
     assert len(report["tensors"]) == 21
-    assert report["summary"]["total_bytes"] == llm.budget.weight_bytes + llm.budget.cache_bytes
+    assert report["summary"]["total_bytes"] == llm.budget.needed_bytes
+    assert report["summary"]["kernels"] == dict.fromkeys(llm.implementations, llm.backend.implementation)
 
 
 def test_inspect_shows_a_file_that_cannot_run(command, tmp_path):
@@ -139,7 +140,8 @@ def test_bench_runs_every_combination(command, path):
 
 def test_bench_prints_a_table(command, path):
     flags = "--prompt-tokens 0 --output-tokens 3 --repeats 1"
-    title, header, row = command("bench", path, *flags.split()).out.splitlines()
+    title, kernels, header, row = command("bench", path, *flags.split()).out.splitlines()
+    assert "matmul" in kernels and "attention" in kernels
     assert "tiny.gguf" in title
     assert "tokens/s" in header
     assert row.split()[:4] == ["decode", "3", "1", "0"]

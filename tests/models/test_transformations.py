@@ -130,39 +130,3 @@ def test_with_64_bit_types_on(tiny):
         print(narrow[2])
     """
     assert run_python(code, tiny[0]) == "float32"
-
-
-def test_sharded_over_two_devices(make_tiny):
-    def add_biases(tensors):
-        for name in ("blk.0.attn_q", "blk.0.attn_output", "blk.1.ffn_down"):
-            tensors[f"{name}.bias"] = np.linspace(-1, 1, 64, dtype=np.float32)
-
-    code = """
-        import sys, jax, numpy as np
-        from jax.sharding import Mesh, PartitionSpec as P
-        from lamina.functional import MicroBatch, Run, forward, load_model
-
-        jax.config.update("jax_num_cpu_devices", 2)
-        model, ids = load_model(sys.argv[1], precision="exact"), np.arange(16)
-        batch = MicroBatch.pack([Run(0, 0, ids, outputs=16)], [[0]])
-
-        def spec(path, leaf):
-            name = jax.tree_util.keystr(path)
-            if "blocks" not in name or "norm" in name:
-                return P()
-            if "output" in name or "down" in name:
-                return P() if leaf.ndim == 1 else P(None, "model")
-            return P("model")
-
-        def both(model, cache):
-            return model(ids, axis="model"), forward(model, cache, batch, axis="model")[0]
-
-        mesh, specs = Mesh(jax.devices(), ["model"]), jax.tree.map_with_path(spec, model)
-        sharded = jax.shard_map(both, mesh=mesh, in_specs=(specs, P("model")), out_specs=P())
-        placed = jax.device_put(model, jax.tree.map(lambda spec: jax.NamedSharding(mesh, spec), specs))
-        np.save(sys.argv[2], jax.jit(sharded)(placed, model.empty_cache(1)))
-    """
-    path, _ = make_tiny(add_biases, kv_heads=4)
-    run_python(code, path, saved := path.with_suffix(".npy"))
-    one_device = plain(load_model(path, precision="exact"), np.arange(16))
-    assert_close(np.load(saved), np.stack([one_device, one_device]), 1e-4)

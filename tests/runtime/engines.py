@@ -9,7 +9,7 @@ from runtime.processes import HANG_SECONDS
 
 def assert_drains(llm):
     """Every page and row comes back, exactly once."""
-    scheduler, deadline = llm._engine.scheduler, time.monotonic() + HANG_SECONDS
+    scheduler, deadline = llm._engine.schedulers[0], time.monotonic() + HANG_SECONDS
     while scheduler.running or scheduler.waiting:
         assert time.monotonic() < deadline
         time.sleep(0.001)
@@ -23,9 +23,9 @@ class Steps:
     def __init__(self, monkeypatch, at=None, action=None):
         self.count, self.rows, self.reached, run = 0, 0, threading.Event(), Programs.run
 
-        def counted(programs, batch, key):
-            outputs = run(programs, batch, key)
-            self.count, self.rows = self.count + 1, self.rows + int(batch.live)
+        def counted(programs, work):
+            outputs = run(programs, work)
+            self.count, self.rows = self.count + 1, self.rows + int(work[0][0].live)
             if self.count == at:
                 self.reached.set()
                 action()

@@ -63,7 +63,7 @@ def test_an_interrupt_cancels_the_batch(steady, monkeypatch):
 @pytest.mark.parametrize("at", [1, 5])
 def test_a_failed_step_fails_its_requests(steady, monkeypatch, at):
     def fail():
-        for array in steady._engine._programs._state:
+        for array in steady._engine._programs._state[0]:
             array.delete()
         raise RuntimeError("out of memory")
 

@@ -1,5 +1,6 @@
 """A request's result depends on nothing but the request."""
 
+import dataclasses
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -15,6 +16,12 @@ _random = np.random.default_rng(0)
 PROMPTS = [_random.integers(256, size=size).tolist() for size in (1, 15, 16, 17, 300, 2, 31, 64)]
 COMMON = {"max_tokens": 40, "seed": 7, "logprobs": True, "ignore_eos": True}
 GREEDY, SAMPLED = COMMON | {"temperature": 0}, COMMON | {"temperature": 0.9, "top_k": 50, "top_p": 0.95}
+
+
+def limit_steps(llm, tokens, monkeypatch):
+    monkeypatch.setattr(
+        llm._engine.schedulers[0], "budget", dataclasses.replace(llm.budget, step_tokens=tokens)
+    )
 
 
 def everything(llm, prompts=PROMPTS):
@@ -41,7 +48,7 @@ def test_in_any_batch(llm, alone):
 @pytest.mark.parametrize("step_tokens", [1, 7, 16])
 def test_with_any_chunking(llm, alone, monkeypatch, step_tokens):
     logits = llm.logits(PROMPTS[4])
-    monkeypatch.setattr(llm._engine.scheduler, "step_tokens", step_tokens)
+    limit_steps(llm, step_tokens, monkeypatch)
     np.testing.assert_array_equal(llm.logits(PROMPTS[4]), logits)
     assert everything(llm) == alone
 
@@ -80,7 +87,7 @@ def test_in_other_modes(path, options):
 def test_when_preempted(path, llm, monkeypatch):
     random = np.random.default_rng(2)
     with lamina.load(path, context=96, max_sequences=4, cache_bytes=7 * llm.budget.page_bytes) as small:
-        monkeypatch.setattr(small._engine.scheduler, "step_tokens", 4)  # so prefill is interrupted too
+        limit_steps(small, 4, monkeypatch)  # so prefill is interrupted too
         for options in (GREEDY, SAMPLED, SAMPLED | {"ignore_eos": False, "temperature": 5}):
             prompts = [random.integers(256, size=random.integers(1, 40)).tolist() for _ in range(12)]
             wanted = llm.generate_batch(prompts, **options)

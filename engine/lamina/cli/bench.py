@@ -18,12 +18,16 @@ def bench(
 
     cases = speed.cases(timing)
     with lamina.load(model, **vars(loading) | speed.room_for(cases)) as llm:
-        results, setting = speed.measure(llm, cases, timing.repeats), dataclasses.asdict(llm.backend)
+        results, setting = (
+            speed.measure(llm, cases, timing.repeats),
+            {name: getattr(llm.backend, name) for name in ("implementation", "precision", "threads")},
+        )
         if json:
             rows = [dataclasses.asdict(row) | {"rate": row.rate} for row in results]
-            print_json({"model": llm.name, **setting, "results": rows})
+            print_json({"model": llm.name, **setting, "kernels": llm.implementations, "results": rows})
             return
         print(f"{llm.name}: {', '.join(f'{key} {value}' for key, value in setting.items())}")
+        print(f"kernels: {', '.join(f'{op} {form}' for op, form in llm.implementations.items())}")
         print(ROW.format("test", "tokens", "sequences", "depth", "tokens/s", "spread", "of memory bandwidth"))
         for row in results:
             share = f"{row.bandwidth_share:.0%} of {row.bandwidth / 1e9:.0f} GB/s" if row.bandwidth else ""

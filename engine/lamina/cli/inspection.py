@@ -54,11 +54,14 @@ def _needs(checkpoint: Any, loading: LoadOptions) -> dict[str, Any]:
     budget = setup.budget
     return {
         "implementation": setup.outline.backend.implementation,
+        "kernels": setup.outline.implementations(),
         "context": budget.context,
         "cache_tokens": budget.cache_tokens,
         "weight_bytes": budget.weight_bytes,
         "cache_bytes": budget.cache_bytes,
-        "total_bytes": budget.weight_bytes + budget.cache_bytes,
+        "work_bytes": budget.work_bytes,
+        "total_bytes": budget.needed_bytes,
+        "available_bytes": budget.free_bytes,
     }
 
 

@@ -12,7 +12,7 @@ import numpy as np
 from lamina.llm import LLM
 from lamina.models.blueprint import byte_count
 from lamina.options import SpeedOptions
-from lamina.runtime.engine import STEP_TOKENS
+from lamina.runtime.budget import CPU_STEP_TOKENS
 from lamina_ops.bandwidth import BandwidthMeter
 
 SPARE_TOKENS = 128  # a page on any back end, which the scheduler keeps free for each running sequence
@@ -28,7 +28,7 @@ class Case:
     @property
     def max_tokens(self) -> int:
         """Enough that the first sequence still runs when the last has made `tokens` after its prefill."""
-        prefill_steps = math.ceil(self.sequences * (self.depth + 1) / (STEP_TOKENS / 2))
+        prefill_steps = math.ceil(self.sequences * (self.depth + 1) / (CPU_STEP_TOKENS / 2))
         return 1 if self.test == "prefill" else 1 + self.tokens + prefill_steps * (self.sequences > 1)
 
     @property
@@ -97,6 +97,8 @@ def measure(llm: LLM, wanted: list[Case], repeats: int) -> Iterator[Speed]:
 
 
 def _bytes_per_step(llm: LLM, case: Case) -> float:
-    unread = 0 if llm.model.output is None else byte_count(llm.model.embedding)
+    unread = (
+        0 if llm.model.output is None else byte_count(llm.model.embedding.words.addressable_shards[0].data)
+    )
     pages = case.sequences * (case.depth + case.tokens / 2) / llm.backend.page_size
     return llm.budget.weight_bytes - unread + pages * llm.budget.page_bytes

@@ -7,12 +7,14 @@ from typing import Any, Protocol
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from jax.sharding import PartitionSpec as P
 from jaxtyping import Array, Float, Int
 
 import lamina_ops as ops
 from lamina.models.blueprint import Blueprint
-from lamina.models.layers import Hidden, Norm, Pass, Tap, no_tap
+from lamina.models.layers import Attention, Hidden, Norm, Pass, Tap, no_tap
 from lamina.models.rope import Rope
+from lamina.models.sharding import TENSOR, Cut, Sharding
 
 Cache = tuple[Any, ...]  # each block's state
 Logits = Float[Array, "outputs vocabulary"]
@@ -41,25 +43,56 @@ class Decoder(nnx.Module):
         tokens = blueprint.checkpoint.setting("tokenizer.ggml.tokens", list, [])
         self.vocabulary_size = len(tokens) or (table.shape[0] if table else 0)
         self.trained_context, self.backend = blueprint.count("context_length"), blueprint.backend
-        self.embedding = nnx.data(blueprint.matrix("token_embd.weight", self.vocabulary_size, width))
+        self.axis = TENSOR if blueprint.shards > 1 else None
+        self.sharding: Sharding | None = None  # None also inside `shard_map`, where the model is one shard
+
+        def by_token(name: str) -> ops.QuantizedMatrix:
+            return blueprint.matrix(
+                name, self.vocabulary_size, width, Cut.even(self.vocabulary_size, blueprint.shards)
+            )
+
+        self.embedding = nnx.data(by_token("token_embd.weight"))
         self.rope, self.blocks = rope, nnx.List(blocks)
         self.norm = Norm(blueprint, "output_norm", width)
-        tied = not blueprint.has("output.weight")
-        self.output = nnx.data(
-            None if tied else blueprint.matrix("output.weight", self.vocabulary_size, width)
-        )
+        self.output = nnx.data(by_token("output.weight") if blueprint.has("output.weight") else None)
 
     def empty_cache(self, pages: int) -> Cache:
         """A pool of `pages` pages of `backend.page_size` tokens."""
+        if self.sharding:
+            return jax.jit(self.sharding.run(lambda shard: shard.empty_cache(pages), (), P(TENSOR)))(self)
         return tuple(block.empty_state(pages, self.backend) for block in self.blocks)
 
-    def __call__(
-        self, tokens: Int[Array, " tokens"] | Hidden, tap: Tap = no_tap, axis: str | None = None
-    ) -> Logits:
+    def embed(self, tokens: Int[Array, " tokens"]) -> Hidden:
+        if self.sharding:
+            return self.sharding.run(Decoder.embed, (P(),), P())(self, tokens)
+        if self.axis is None:
+            return self.embedding.take(tokens)
+        count, shard = self.embedding.shape[0], jax.lax.axis_index(self.axis)
+        others = (tokens // count != shard) & (tokens >= 0) & (tokens < self.vocabulary_size)
+        return jax.lax.psum(
+            jnp.where(others[:, None], 0, self.embedding.take(tokens - shard * count)), self.axis
+        )
+
+    def implementations(self) -> dict[str, str]:
+        """Which form runs the matmuls of each tensor type, and which the attention."""
+        leaves = jax.tree.leaves(self, is_leaf=lambda leaf: isinstance(leaf, ops.QuantizedMatrix))
+        matrices = {leaf.format.name: leaf for leaf in leaves if isinstance(leaf, ops.QuantizedMatrix)}
+        layers = [layer for _, layer in nnx.iter_modules(self) if isinstance(layer, Attention)]
+        return {
+            **{
+                f"{name} matmul": ops.matmul_implementation(m, self.backend)
+                for name, m in sorted(matrices.items())
+            },
+            "attention": ", ".join(sorted({layer.implementation(self.backend) for layer in layers})),
+        }
+
+    def __call__(self, tokens: Int[Array, " tokens"] | Hidden, tap: Tap = no_tap) -> Logits:
         """The logits after each of some ids, or of some input embeddings."""
         tokens = jnp.asarray(tokens)
-        x = tokens if tokens.ndim == 2 else self.embedding.take(tokens)
-        run = Pass(self.backend, self.rope(jnp.arange(len(x))[None]), tap=tap, axis=axis)
+        if self.sharding:
+            return self.sharding.run(lambda shard, tokens: shard(tokens, tap), (P(),), P())(self, tokens)
+        x = tokens if tokens.ndim == 2 else self.embed(tokens)
+        run = Pass(self.backend, self.rope(jnp.arange(len(x))[None]), tap=tap, axis=self.axis)
         return self.run(x, (None,) * len(self.blocks), run)[0]
 
     def run(
@@ -75,4 +108,7 @@ class Decoder(nnx.Module):
                     x, run = x[outputs[0]], dataclasses.replace(run, live=outputs[1])
                 x = run.tap(f"{block.name}.residual", block.feed_forward(x, run))
         matrix = self.embedding if self.output is None else self.output
-        return ops.matmul(self.norm(x, run), matrix, run.backend, live=run.live), tuple(states)
+        logits = ops.matmul(self.norm(x, run), matrix, run.backend, live=run.live)
+        if self.axis is not None:
+            logits = jax.lax.all_gather(logits, self.axis, axis=1, tiled=True)[:, : self.vocabulary_size]
+        return logits, tuple(states)

@@ -10,6 +10,7 @@ from jaxtyping import Array, Float, Int
 import lamina_ops as ops
 from lamina.models.blueprint import Blueprint
 from lamina.models.rope import Rotation
+from lamina.models.sharding import Cut
 
 Hidden = Float[Array, "tokens width"]
 Tap = Callable[[str, jax.Array], jax.Array]
@@ -41,11 +42,10 @@ class Norm(nnx.Module):
 
 
 class Linear(nnx.Module):
-    def __init__(self, blueprint: Blueprint, name: str, outputs: int, inputs: int) -> None:
-        self.weight = nnx.data(blueprint.matrix(f"{name}.weight", outputs, inputs))
-        self.bias = nnx.data(
-            blueprint.vector(f"{name}.bias", outputs) if blueprint.has(f"{name}.bias") else None
-        )
+    def __init__(self, blueprint: Blueprint, name: str, outputs: int, inputs: int, cut: Cut) -> None:
+        self.weight = nnx.data(blueprint.matrix(f"{name}.weight", outputs, inputs, cut))
+        bias, bias_cut = f"{name}.bias", cut if cut.axis == 0 else None
+        self.bias = nnx.data(blueprint.vector(bias, outputs, bias_cut) if blueprint.has(bias) else None)
 
     def biased(self, y: jax.Array) -> jax.Array:
         return y if self.bias is None else y + self.bias
@@ -77,14 +77,30 @@ class Attention(nnx.Module):
         self.value_size = blueprint.count("attention.value_length", head_size)
         windowed = blueprint.setting("attention.sliding_window", int, 0)
         self.window = blueprint.count("attention.sliding_window") if windowed else None
-        self.query = Linear(blueprint, f"{name}.attn_q", heads * head_size, width)
-        self.key = Linear(blueprint, f"{name}.attn_k", kv_heads * head_size, width)
-        self.value = Linear(blueprint, f"{name}.attn_v", kv_heads * self.value_size, width)
-        self.output = Linear(blueprint, f"{name}.attn_output", width, heads * self.value_size)
+        shards = blueprint.shards
+        if heads % shards or (kv_heads % shards and shards % kv_heads):
+            raise blueprint.error(
+                f"{heads} query heads and {kv_heads} key heads cannot be split {shards} ways"
+            )
+        self.heads, self.kv_heads = heads // shards, max(1, kv_heads // shards)  # on each device
+
+        def linear(suffix: str, count: int, size: int) -> Linear:
+            return Linear(
+                blueprint, f"{name}.{suffix}", count * size, width, Cut.by_heads(count, size, shards)
+            )
+
+        self.query, self.key = linear("attn_q", heads, head_size), linear("attn_k", kv_heads, head_size)
+        self.value = linear("attn_v", kv_heads, self.value_size)
+        cut = Cut.by_heads(heads, self.value_size, shards).of_columns
+        self.output = Linear(blueprint, f"{name}.attn_output", width, heads * self.value_size, cut)
 
     def empty_state(self, pages: int, backend: ops.Backend) -> ops.KeyValuePages:
-        kv_heads = self.key.weight.shape[0] // self.head_size
-        return ops.KeyValuePages.empty(pages, kv_heads, self.head_size, self.value_size, backend)
+        return ops.KeyValuePages.empty(pages, self.kv_heads, self.head_size, self.value_size, backend)
+
+    def implementation(self, backend: ops.Backend) -> str:
+        return ops.attention_implementation(
+            self.heads, jax.eval_shape(lambda: self.empty_state(1, backend)), backend
+        )
 
     def __call__(
         self, residual: Hidden, x: Hidden, pages: ops.KeyValuePages | None, run: Pass
@@ -113,9 +129,10 @@ class GatedMlp(nnx.Module):
     def __init__(self, blueprint: Blueprint, name: str, width: int) -> None:
         hidden = blueprint.count("feed_forward_length")
         self.name = name
-        self.gate = Linear(blueprint, f"{name}.ffn_gate", hidden, width)
-        self.up = Linear(blueprint, f"{name}.ffn_up", hidden, width)
-        self.down = Linear(blueprint, f"{name}.ffn_down", width, hidden)
+        cut = Cut.even(hidden, blueprint.shards, blueprint.block_size(f"{name}.ffn_down.weight"))
+        self.gate = Linear(blueprint, f"{name}.ffn_gate", hidden, width, cut)
+        self.up = Linear(blueprint, f"{name}.ffn_up", hidden, width, cut)
+        self.down = Linear(blueprint, f"{name}.ffn_down", width, hidden, cut.of_columns)
 
     def __call__(self, residual: Hidden, x: Hidden, run: Pass) -> Hidden:
         gate, up = project(x, [self.gate, self.up], run)

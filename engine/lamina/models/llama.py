@@ -9,6 +9,7 @@ from lamina.models.blueprint import Blueprint
 from lamina.models.decoder import Decoder
 from lamina.models.layers import Attention, GatedMlp, Hidden, Norm, Pass
 from lamina.models.rope import Rope
+from lamina.models.sharding import EXPERT
 
 
 class LlamaBlock(nnx.Module):
@@ -32,6 +33,8 @@ class LlamaBlock(nnx.Module):
 def build(blueprint: Blueprint) -> Decoder:
     if experts := blueprint.setting("expert_count", int, 0):
         raise blueprint.error(f"this is a mixture of {experts} experts, which Lamina cannot run")
+    if blueprint.mesh is not None and blueprint.mesh.shape[EXPERT] > 1:
+        raise blueprint.error("the mesh has an expert axis, but the model has no experts")
     width = blueprint.count("embedding_length")
     head_size = blueprint.count("attention.key_length", width // blueprint.count("attention.head_count"))
     blocks = [

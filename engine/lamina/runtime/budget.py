@@ -1,43 +1,70 @@
-"""How large the cache is, and whether the model fits."""
+"""How large the steps and the cache are, and whether the model fits. Sizes are those on each device."""
 
 import dataclasses
 import functools
 import math
+from typing import Any
 
 import jax
+import numpy as np
+import psutil
+from jax.experimental import multihost_utils
 
 from lamina.models.blueprint import Blueprint, byte_count
 from lamina.models.decoder import Decoder
+from lamina.models.sharding import spans_processes
 from lamina.options import LoadOptions
+from lamina.runtime.batch import bucket
 
 DEFAULT_CONTEXT = 4096
-DEFAULT_CACHE_BYTES = 512 << 20
+DEFAULT_CPU_CACHE_BYTES = 512 << 20
+# More tokens in a step would not be faster, and would hold running decodes up for longer.
+CPU_STEP_TOKENS, ACCELERATOR_STEP_TOKENS = 256, 2048
+STEP_OUTPUTS = 256
+HIDDEN_COPIES = 16  # a step's activations, as multiples of the model's width; the MLP's are most of them
 
 
 @dataclasses.dataclass(frozen=True)
 class Budget:
     context: int
     max_sequences: int
+    step_tokens: int
+    step_outputs: int
     pages: int
     page_size: int
     page_bytes: int
     weight_bytes: int
+    work_bytes: int  # set aside for a step's activations and logits
+    free_bytes: int
 
     @classmethod
-    def plan(cls, model: Decoder, options: LoadOptions, blueprint: Blueprint) -> "Budget":
+    def plan(cls, model: Decoder, options: LoadOptions, blueprint: Blueprint, devices: list[Any]) -> "Budget":
+        """The cache holds at least one context, even if that does not fit: see `needed_bytes`."""
+        on_cpu, page_size = devices[0].platform == "cpu", model.backend.page_size
         context = options.context or min(model.trained_context, DEFAULT_CONTEXT)
+        step_outputs = max(STEP_OUTPUTS, bucket(options.max_sequences))
+        step_tokens = max(CPU_STEP_TOKENS if on_cpu else ACCELERATOR_STEP_TOKENS, step_outputs)
+        hidden = HIDDEN_COPIES * step_tokens * model.embedding.shape[1]
+        work_bytes = 4 * (hidden + 3 * step_outputs * model.vocabulary_size)  # two steps' logits, and a copy
+
+        free = min(map(free_bytes, devices)) // (len(devices) if on_cpu else 1)
+        if spans_processes(blueprint.mesh):  # which must all build the same cache
+            free = int(multihost_utils.process_allgather(np.int32(free >> 20)).min()) << 20
+        spare = free - byte_count(model) - work_bytes
         page_bytes = byte_count(jax.eval_shape(functools.partial(model.empty_cache, 1)))
-        one_context = math.ceil(context / model.backend.page_size)
-        allowed = options.cache_bytes or max(DEFAULT_CACHE_BYTES, one_context * page_bytes)
-        if allowed < one_context * page_bytes:
+        one_context = math.ceil(context / page_size)
+        if options.cache_bytes and options.cache_bytes < one_context * page_bytes:
             raise blueprint.error(
                 f"a context of {context} tokens needs {one_context * page_bytes} bytes of cache, "
-                f"but cache_bytes is {allowed}"
+                f"but cache_bytes is {options.cache_bytes}"
             )
-        pages = min(allowed // page_bytes, one_context * options.max_sequences)
+        # By default there is room left for a second model.
+        allowed = options.cache_bytes or min(spare // 2, DEFAULT_CPU_CACHE_BYTES if on_cpu else spare)
+        pages = max(one_context, min(allowed // page_bytes, one_context * options.max_sequences))
         return cls(
-            context, options.max_sequences, pages, model.backend.page_size, page_bytes, byte_count(model)
-        )
+            context, options.max_sequences, step_tokens, step_outputs, pages, page_size,
+            page_bytes, byte_count(model), work_bytes, free,
+        )  # fmt: skip
 
     @property
     def cache_bytes(self) -> int:
@@ -46,3 +73,14 @@ class Budget:
     @property
     def cache_tokens(self) -> int:
         return self.pages * self.page_size
+
+    @property
+    def needed_bytes(self) -> int:
+        return self.weight_bytes + self.cache_bytes + self.work_bytes
+
+
+def free_bytes(device: Any) -> int:
+    """What JAX's allocator may still take, which on a GPU is by default less than the card has."""
+    if (statistics := device.memory_stats()) and statistics.get("bytes_limit"):
+        return statistics["bytes_limit"] - statistics["bytes_in_use"]
+    return psutil.virtual_memory().available

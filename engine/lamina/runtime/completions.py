@@ -19,8 +19,7 @@ def submitted(engine: Engine, requests: list[Request]) -> Iterator[None]:
         engine.submit(requests)
         yield
     finally:
-        for request in requests:
-            request.cancelled = True
+        engine.cancel(requests)
 
 
 def wait_for(request: Request, tokenizer: Tokenizer) -> Completion:

@@ -6,6 +6,7 @@ import dataclasses
 import gc
 import math
 import queue
+import random
 import sys
 import threading
 import time
@@ -13,42 +14,47 @@ from typing import NamedTuple
 
 import jax
 import numpy as np
+from jax.experimental import multihost_utils
 
 from lamina.errors import LaminaError
 from lamina.loading.settings import file_error
 from lamina.models.decoder import Decoder
+from lamina.models.sharding import spans_processes
 from lamina.runtime.batch import MicroBatch, Run, bucket
 from lamina.runtime.budget import Budget
 from lamina.runtime.forks import refuse_forked_child
-from lamina.runtime.programs import Programs
+from lamina.runtime.programs import Programs, Work
 from lamina.runtime.request import Request
 from lamina.runtime.sampling import Sampling
 from lamina.runtime.scheduler import Scheduler, Seat
 from lamina.runtime.step import Outputs
 
-STEP_TOKENS = 256  # more would not be faster, and would hold running decodes up for longer
+Plan = list[tuple[Seat, int]]
 
 
 class Flight(NamedTuple):
     """A step that has started and has not been read."""
 
-    requests: list[Request]
-    runs: list[Run]
+    runs: list[list[tuple[Request, Run]]]  # for each replica
     outputs: Outputs
 
 
 class Engine:
+    """Processes that share a mesh must run the same steps. So their engines go in lockstep: each takes one
+    call at a time, when it is idle, and runs it to its end, cancelled or not."""
+
     def __init__(self, weights: Decoder, budget: Budget, name: str) -> None:
-        self.name, self.closed = name, False
-        self._sequence_bucket = bucket(budget.max_sequences)
-        step_tokens = max(STEP_TOKENS, self._sequence_bucket)
-        self.scheduler = Scheduler(
-            budget.pages, budget.page_size, budget.context, budget.max_sequences, step_tokens
-        )
-        self._programs = Programs(weights, budget.pages, step_tokens)
+        self.name, self.closed, self._budget = name, False, budget
+        self._programs = Programs(weights, budget.pages, budget.step_outputs)
+        self.schedulers = [Scheduler(budget) for _ in range(self._programs.replicas)]
+        self._lockstep = spans_processes(self._programs.mesh)
+        self.seeds: random.Random = random.SystemRandom()
+        if self._lockstep:
+            self.seeds = random.Random(int(multihost_utils.broadcast_one_to_all(self.seeds.getrandbits(31))))
         self._flights: collections.deque[Flight] = collections.deque()
         # A queue and no lock, as the garbage collector may call `close` on any thread at any moment.
-        self._inbox: queue.SimpleQueue[list[Request]] = queue.SimpleQueue()
+        self._inbox: queue.SimpleQueue[list[Request] | None] = queue.SimpleQueue()
+        self._stopping = False
         self._thread = threading.Thread(target=self._serve, name="lamina-engine", daemon=True)
         self._thread.start()
 
@@ -65,9 +71,13 @@ class Engine:
         if self.closed:  # checked afterwards: until then, the thread is sure to see the requests
             raise self._closed_error()
 
+    def cancel(self, requests: list[Request]) -> None:
+        for request in [] if self._lockstep else requests:
+            request.cancelled = True
+
     def close(self) -> None:
         self.closed = True
-        self._inbox.put([])
+        self._inbox.put(None)
         if threading.current_thread() is not self._thread:
             self._thread.join()
 
@@ -75,74 +85,81 @@ class Engine:
         return file_error(self.name, "the model has been closed")
 
     def _serve(self) -> None:
-        with jax.default_device(self._programs.device):
-            while not self.closed:
+        with jax.default_device(None if self._programs.mesh else self._programs.devices[0]):
+            while not self._stopping:
                 try:
                     self._turn()
                 except Exception as error:
                     self._programs.reset()  # the cache may have been donated
-                    self._fail([seat.request for seat in self.scheduler.running], error)
-        self._receive()
-        self._fail(self.scheduler.requests, self._closed_error())
+                    self._fail([seat.request for one in self.schedulers for seat in one.running], error)
+        while not self._inbox.empty():
+            self._receive()
+        self._fail([request for one in self.schedulers for request in one.requests], self._closed_error())
         self._programs.wait()
         del self._programs
         _return_memory()
 
     def _turn(self) -> None:
         """Start a step, then read the one before it, so that the device does not wait for the host."""
-        self._receive()
-        if plan := self.scheduler.plan():
-            self._start(plan)
+        while not self._lockstep and not self._inbox.empty():
+            self._receive()
+        if self._stopping:
+            return
+        plans = [scheduler.plan() for scheduler in self.schedulers]
+        if any(plans):
+            self._start(plans)
         elif not self._flights:
-            self.scheduler.waiting += self._inbox.get()
-        while len(self._flights) > bool(plan):
+            self._receive()
+        while len(self._flights) > any(plans):
             self._land()
 
     def _receive(self) -> None:
-        while not self._inbox.empty():
-            self.scheduler.waiting += self._inbox.get()
+        requests = self._inbox.get()
+        self._stopping |= requests is None
+        for request in requests or []:
+            min(self.schedulers, key=lambda scheduler: scheduler.load).waiting.append(request)
 
     def _fail(self, requests: list[Request], error: Exception) -> None:
-        in_flight = [request for flight in self._flights for request in flight.requests]
+        in_flight = [request for flight in self._flights for runs in flight.runs for request, _ in runs]
         self._flights.clear()
         for request in [*in_flight, *requests]:
             request.fail(error)
 
-    def _start(self, plan: list[tuple[Seat, int]]) -> None:
-        requests = [seat.request for seat, _ in plan]
-        size, wanted = bucket(sum(count for _, count in plan)), sum(_run(*entry).outputs for entry in plan)
-        output_size = next(n for n in (1, min(size, self._sequence_bucket), size) if n >= wanted)
+    def _start(self, plans: list[Plan]) -> None:
+        size = bucket(max(sum(count for _, count in plan) for plan in plans))
+        wanted = max(sum(_outputs(seat, count) for seat, count in plan) for plan in plans)
+        output_sizes = 1, bucket(self._budget.max_sequences), self._budget.step_outputs
+        output_size = min(size, next(n for n in output_sizes if n >= wanted))
         if self._flights and not self._programs.is_compiled(size, output_size):
             self._land()  # a token that is ready must not wait for the compiler
-        runs = [_run(*entry) for entry in plan]
-        batch = MicroBatch.pack(runs, self.scheduler.page_table, size, output_size)
-        owners = [request for request, run in zip(requests, runs, strict=True) for _ in range(run.outputs)]
-        sampling, keys = _sampling(owners, output_size)
-        outputs = self._programs.run(dataclasses.replace(batch, sampling=sampling), keys)
-        self._flights.append(Flight(requests, runs, outputs))
-        for seat, count in plan:
-            seat.written += count
-        for row, request in enumerate(owners):
-            if request.logits is None:
-                request.tokens.append(self._programs.stand_in(row))
-        for seat, _ in plan:
-            seat.request.logit_rows = seat.written
+        runs = [[(seat.request, _run(seat, count)) for seat, count in plan] for plan in plans]
+        tables = (scheduler.page_table for scheduler in self.schedulers)
+        work = [_work(one, table, size, output_size) for one, table in zip(runs, tables, strict=True)]
+        self._flights.append(Flight(runs, self._programs.run(work)))
+        for plan in plans:
+            row = 0
+            for seat, count in plan:
+                outputs, request = _outputs(seat, count), seat.request
+                if outputs and request.logits is None:
+                    request.tokens.append(self._programs.stand_in(row))
+                request.logit_rows = seat.written = seat.written + count
+                row += outputs
 
     def _land(self) -> None:
-        requests, runs, outputs = self._flights[0]
-        tokens, logprobs, end = np.asarray(outputs.tokens).tolist(), np.asarray(outputs.logprobs).tolist(), 0
-        for request, run in zip(requests, runs, strict=True):
-            start, end = end, end + run.outputs
-            if request.is_over:  # it stopped in the step before, when this one had already started
-                continue
-            if not all(map(math.isfinite, logprobs[start:end])):
-                request.fail(file_error(self.name, NOT_FINITE))
-            elif request.logits is not None:
-                request.logits[run.start : run.start + run.outputs] = np.asarray(outputs.logits)[start:end]
-                if run.start + run.outputs == len(request.tokens):
-                    request.finish("length")
-            elif run.outputs:
-                request.accept(tokens[start], logprobs[start])
+        flight = self._flights[0]
+        tokens, logprobs = (np.asarray(array).tolist() for array in flight.outputs[:2])
+        for replica, runs in enumerate(flight.runs):
+            end = 0
+            for request, run in runs:
+                start, end = end, end + run.outputs
+                if request.is_over:  # it stopped in the step before, when this one had already started
+                    continue
+                if not all(map(math.isfinite, logprobs[replica][start:end])):
+                    request.fail(file_error(self.name, NOT_FINITE))
+                elif request.logits is not None:
+                    request.accept_logits(run.start, _on_host(flight.outputs.logits)[replica, start:end])
+                elif run.outputs:
+                    request.accept(tokens[replica][start], logprobs[replica][start])
         self._flights.popleft()
 
 
@@ -160,10 +177,29 @@ def _return_memory() -> None:
         trim(0)  # or glibc keeps the cache's
 
 
+def _on_host(array: jax.Array) -> np.ndarray:
+    return np.asarray(
+        array if array.is_fully_addressable else multihost_utils.process_allgather(array, tiled=True)
+    )
+
+
+def _outputs(seat: Seat, count: int) -> int:
+    return count if seat.request.logits is not None else int(seat.written + count == len(seat.request.tokens))
+
+
 def _run(seat: Seat, count: int) -> Run:
-    request, end = seat.request, seat.written + count
-    outputs = count if request.logits is not None else int(end == len(request.tokens))
-    return Run(seat.row, seat.written, request.tokens[seat.written : end], outputs)
+    return Run(
+        seat.row,
+        seat.written,
+        seat.request.tokens[seat.written : seat.written + count],
+        _outputs(seat, count),
+    )
+
+
+def _work(runs: list[tuple[Request, Run]], page_table: np.ndarray, size: int, output_size: int) -> Work:
+    batch = MicroBatch.pack([run for _, run in runs], page_table, size, output_size)
+    sampling, keys = _sampling([request for request, run in runs for _ in range(run.outputs)], output_size)
+    return dataclasses.replace(batch, sampling=sampling), keys
 
 
 def _sampling(owners: list[Request], size: int) -> tuple[Sampling, np.ndarray]:

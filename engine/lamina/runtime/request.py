@@ -1,8 +1,6 @@
 """One sequence's work, from when it is queued until it ends."""
 
-import dataclasses
 import queue
-import secrets
 import time
 from collections.abc import Mapping
 
@@ -15,7 +13,7 @@ from lamina.runtime.sampling import request_key
 
 
 class Request:
-    """The engine's thread fills it in. The caller's reads it after each event, and may set `cancelled`."""
+    """The engine's thread fills it in. The caller's reads it after each event."""
 
     def __init__(
         self,
@@ -25,14 +23,15 @@ class Request:
         stop_reasons: Mapping[int, StopReason],
         streams: bool = False,
     ) -> None:
-        seed = secrets.randbits(32) if options.seed is None else options.seed
-        self.prompt_ids, self.options = prompt_ids, dataclasses.replace(options, seed=seed)
-        self.key = request_key(seed, prompt_ids)
+        self.prompt_ids, self.options, self.key = (
+            prompt_ids,
+            options,
+            request_key(options.seed or 0, prompt_ids),
+        )
         self.tokens = list(prompt_ids)  # the last may stand for one that a running step has yet to draw
         self.logprobs: list[float] = []
-        self.logits: np.ndarray | None = (
-            None  # if the caller sets it, it gets every row and no token is drawn
-        )
+        # If the caller sets this, it gets every row's logits, and no token is drawn.
+        self.logits: np.ndarray | None = None
         self.logit_rows = 0  # asked of the steps so far
 
         room = context - len(prompt_ids)
@@ -70,6 +69,12 @@ class Request:
         if self.streams:
             self.events.put(token)
         if self.generated == self.max_tokens:
+            self.finish("length")
+
+    def accept_logits(self, start: int, rows: np.ndarray) -> None:
+        assert self.logits is not None
+        self.logits[start : start + len(rows)] = rows
+        if start + len(rows) == len(self.tokens):
             self.finish("length")
 
     def finish(self, reason: StopReason) -> None:

@@ -5,6 +5,7 @@ import dataclasses
 
 import numpy as np
 
+from lamina.runtime.budget import Budget
 from lamina.runtime.request import Request
 
 
@@ -22,13 +23,11 @@ class Scheduler:
     """First come, first served. When pages run out, the newest request gives its own back and starts again
     later, which cannot change its result."""
 
-    def __init__(
-        self, pages: int, page_size: int, context: int, max_sequences: int, step_tokens: int
-    ) -> None:
-        self.page_size, self.step_tokens = page_size, step_tokens
-        self.page_table = np.zeros((max_sequences, -(-context // page_size)), np.int32)
-        self.free_pages = list(reversed(range(pages)))
-        self.free_rows = list(reversed(range(max_sequences)))
+    def __init__(self, budget: Budget) -> None:
+        self.budget, self.page_size = budget, budget.page_size
+        self.page_table = np.zeros((budget.max_sequences, -(-budget.context // self.page_size)), np.int32)
+        self.free_pages = list(reversed(range(budget.pages)))
+        self.free_rows = list(reversed(range(budget.max_sequences)))
         self.waiting: collections.deque[Request] = collections.deque()
         self.running: list[Seat] = []
 
@@ -36,18 +35,25 @@ class Scheduler:
     def requests(self) -> list[Request]:
         return [*(seat.request for seat in self.running), *self.waiting]
 
+    @property
+    def load(self) -> int:
+        return len(self.running) + len(self.waiting)
+
     def plan(self) -> list[tuple[Seat, int]]:
         """The seats in the next step, each with its count of tokens. Empty only when there is no work."""
         for seat in [seat for seat in self.running if not seat.request.needs_steps]:
             self._release(seat)
         plan: list[tuple[Seat, int]] = []
-        budget = self.step_tokens
-        while budget and (len(plan) < len(self.running) or self._admit()):
+        tokens, outputs = self.budget.step_tokens, self.budget.step_outputs
+        while tokens and outputs and (len(plan) < len(self.running) or self._admit()):
             seat = self.running[len(plan)]
             if self._grow(seat):
-                count = min(budget, len(seat.request.tokens) - seat.written)
+                all_logits = seat.request.logits is not None
+                count = min(
+                    tokens, outputs if all_logits else tokens, len(seat.request.tokens) - seat.written
+                )
                 plan.append((seat, count))
-                budget -= count
+                tokens, outputs = tokens - count, outputs - (count if all_logits else 1)
             else:
                 self.waiting.appendleft(self.running[-1].request)
                 self._release(self.running[-1])

@@ -1,21 +1,26 @@
 """From a source and options to a model, in two parts: the checks, which are quick, then the weights."""
 
 import dataclasses
-import math
 import os
 from collections.abc import Mapping
 from typing import Any
+
+import jax
 
 from lamina.errors import LaminaError
 from lamina.loading import Checkpoint, open_checkpoint
 from lamina.models.blueprint import Blueprint
 from lamina.models.decoder import Decoder
 from lamina.models.families import outline
+from lamina.models.sharding import build_mesh
+from lamina.models.weights import load_weights
 from lamina.options import LoadOptions, parse
 from lamina.runtime.budget import Budget
 from lamina.runtime.forks import refuse_forked_child
 from lamina_ops import Backend
 from lamina_ops.backend import default_device
+
+PREALLOCATE = "XLA_PYTHON_CLIENT_PREALLOCATE"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,34 +32,44 @@ class Setup:
     @classmethod
     def open(cls, source: str | os.PathLike[str], options: Mapping[str, Any]) -> "Setup":
         settings = parse(LoadOptions, options)
-        return cls.plan(
-            open_checkpoint(source, quantize=settings.quantize, overrides=settings.overrides), settings
-        )
+        checkpoint = open_checkpoint(source, quantize=settings.quantize, overrides=settings.overrides)
+        return cls.plan(checkpoint, settings)
 
     @classmethod
     def plan(cls, checkpoint: Checkpoint, options: LoadOptions) -> "Setup":
         """Check that Lamina can run the file, and size the cache. No weight is read."""
         refuse_forked_child()
+        _start_jax()
+        mesh = None if options.mesh is None else build_mesh(options.mesh)
+        devices = [default_device()] if mesh is None else list(mesh.local_devices)
         try:
-            backend = Backend.choose(options.implementation, options.precision, options.threads)
+            with jax.default_device(devices[0]):
+                backend = Backend.choose(options.implementation, options.precision, options.threads)
         except ValueError as error:
             raise LaminaError(str(error)) from None
-        blueprint = Blueprint(checkpoint, backend)
+        blueprint = Blueprint(checkpoint, backend, mesh)
         model = outline(blueprint)
-        return cls(blueprint, model, Budget.plan(model, options, blueprint))
+        return cls(blueprint, model, Budget.plan(model, options, blueprint, devices))
+
+    def check_fit(self) -> None:
+        budget = self.budget
+        if budget.needed_bytes > budget.free_bytes:
+            raise self.blueprint.error(
+                f"{budget.needed_bytes} bytes are needed on each device ({budget.weight_bytes} for weights "
+                f"and {budget.cache_bytes} for the cache, with a context of {budget.context}), "
+                f"but {budget.free_bytes} are available"
+            )
 
     def load_weights(self) -> Decoder:
-        budget = self.budget
-        needed = budget.weight_bytes + budget.cache_bytes
-        if needed > (memory := _memory()):
-            raise self.blueprint.error(
-                f"the weights and a cache for a context of {budget.context} tokens need {needed} bytes, "
-                f"but the machine has {memory}"
-            )
-        return self.blueprint.fill(self.outline, self.outline.backend.threads)
+        self.check_fit()
+        return load_weights(self.outline, self.blueprint)
 
 
-def _memory() -> float:
-    if default_device().platform != "cpu" or not hasattr(os, "sysconf"):
-        return math.inf
-    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+def _start_jax() -> None:
+    """Have JAX take GPU memory as needed, not 75% at once, unless it has started or the user has chosen."""
+    if not any(name.startswith(("XLA_PYTHON_CLIENT_", "XLA_CLIENT_")) for name in os.environ):
+        os.environ[PREALLOCATE] = "false"
+        try:
+            jax.devices()
+        finally:
+            os.environ.pop(PREALLOCATE, None)

@@ -1,13 +1,16 @@
 """The whole decode step, as a pure function."""
 
+import functools
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.sharding import PartitionSpec as P
 from jaxtyping import Array, Float, Int
 
 from lamina.models.decoder import Cache, Decoder, Logits
 from lamina.models.layers import Pass, Tap, no_tap
+from lamina.models.sharding import TENSOR
 from lamina.runtime.batch import MicroBatch
 from lamina.runtime.sampling import sample
 from lamina_ops import Placement
@@ -19,20 +22,23 @@ class Outputs(NamedTuple):
     logits: Logits  # undefined past the live outputs
 
 
-def forward(
-    weights: Decoder, cache: Cache, batch: MicroBatch, tap: Tap = no_tap, axis: str | None = None
-) -> tuple[Logits, Cache]:
+def forward(weights: Decoder, cache: Cache, batch: MicroBatch, tap: Tap = no_tap) -> tuple[Logits, Cache]:
     """The logits of the batch's outputs, and the cache with the batch written to it."""
-    x = weights.embedding.take(batch.tokens)
+    if weights.sharding:
+        each = weights.sharding.run(functools.partial(forward, tap=tap), (P(TENSOR), P()), (P(), P(TENSOR)))
+        return each(weights, cache, batch)
+    x = weights.embed(batch.tokens)
     if batch.embeddings is not None:
         x = jnp.where(batch.tokens[:, None] < 0, batch.embeddings, x)
     placements = tuple(Placement(batch.sequences, batch.slots, table) for table in batch.page_tables)
-    run = Pass(weights.backend, weights.rope(batch.positions), batch.live, placements, tap, axis)
+    run = Pass(weights.backend, weights.rope(batch.positions), batch.live, placements, tap, weights.axis)
     return weights.run(x, cache, run, (batch.outputs, batch.live_outputs))
 
 
 def step(weights: Decoder, cache: Cache, batch: MicroBatch, key: jax.Array) -> tuple[Outputs, Cache]:
     """`sample` after `forward`. Jit it with `donate_argnums=1`, and the cache is updated in place."""
+    if weights.sharding:
+        return weights.sharding.run(step, (P(TENSOR), P(), P()), (P(), P(TENSOR)))(weights, cache, batch, key)
     logits, cache = forward(weights, cache, batch)
     tokens, logprobs = sample(logits, batch.sampling, key, weights.backend, batch.live_outputs)
     return Outputs(tokens, logprobs, logits), cache
