@@ -25,12 +25,13 @@ class Tiling:
     page_size: int = LANES
     head_multiple: int = LANES  # cached vectors are padded to a multiple of this
     half_float: Literal["f16", "bf16"] = "f16"
+    sublanes: int = 1  # the device pads or moves a second-last axis that is no multiple of this
 
 
 PALLAS_TILINGS = {
     "gpu-wgmma": Tiling(matrix_rows=64, page_size=64, head_multiple=64),  # Hopper
     "gpu-mma": Tiling(matrix_rows=64, page_size=64, head_multiple=64),  # Ampere and all later cards
-    "tpu": Tiling(matrix_rows=128, page_size=128, head_multiple=128, half_float="bf16"),
+    "tpu": Tiling(matrix_rows=128, page_size=128, head_multiple=128, half_float="bf16", sublanes=8),
 }
 
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from typing import Literal
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -39,7 +39,8 @@ class Pool:
         multiple = math.lcm(1 if transposed else backend.tiling.head_multiple, GROUP if quantized else 1)
         stored = math.ceil(size / per_byte / multiple) * multiple
         page = (stored, backend.page_size) if transposed else (backend.page_size, stored)
-        groups = stored * per_byte // GROUP
+        groups, sublanes = stored * per_byte // GROUP, backend.tiling.sublanes
+        groups += -groups % sublanes if groups > sublanes else 0
         scales = jnp.zeros((heads, pages, groups, backend.page_size), jnp.float32) if quantized else None
         return cls(jnp.zeros((heads, pages, *page), STORED_AS[type]), scales, type, size, transposed)
 
@@ -72,8 +73,10 @@ class Pool:
         data = self.data[:, pages].swapaxes(-1, -2) if self.transposed else self.data[:, pages]
         if self.type == "q4_0":
             data = jnp.concatenate([data << 4 >> 4, data >> 4], axis=-1)
-        scales = 1 if self.scales is None else self.scales[:, pages].swapaxes(-1, -2).repeat(GROUP, axis=-1)
-        return (data.astype(jnp.float32) * scales)[..., : self.size]
+        values = data[..., : self.size].astype(jnp.float32)
+        if self.scales is None:
+            return values
+        return values * self.scales[:, pages].swapaxes(-1, -2).repeat(GROUP, axis=-1)[..., : self.size]
 
     def _encode(self, vectors: jax.Array) -> tuple[jax.Array, jax.Array | None]:
         if self.scales is None:
@@ -125,9 +128,9 @@ class Placement:
     outside the table is padding: it writes nothing, and its result is undefined.
     """
 
-    sequences: Int[Array, " rows"]
-    slots: Int[Array, " rows"]
-    page_table: Int[Array, "sequences pages"]
+    sequences: Int[Any, " rows"]
+    slots: Int[Any, " rows"]
+    page_table: Int[Any, "sequences pages"]
 
 
 @jax.tree_util.register_dataclass

@@ -14,7 +14,7 @@ LOWEST_PEAK = -1e30  # finite, so that a stretch with nothing visible changes no
 State = tuple[jax.Array, jax.Array, jax.Array]  # the largest score, the sum of weights, the weighted values
 
 
-def _capped(scores: jax.Array, scoring: Scoring) -> jax.Array:
+def capped(scores: jax.Array, scoring: Scoring) -> jax.Array:
     return scoring.soft_cap * jnp.tanh(scores * (1 / scoring.soft_cap)) if scoring.soft_cap else scores
 
 
@@ -43,7 +43,7 @@ def attend(
                 )
                 for pool in (pages.keys, pages.values)
             )
-            scores = _capped(jnp.einsum("thgd,htsd->thgs", q, keys, precision=precision), scoring)
+            scores = capped(jnp.einsum("thgd,htsd->thgs", q, keys, precision=precision), scoring)
             scores = jnp.where(visible[:, None, None], scores, -jnp.inf)
             new_peak = jax.lax.stop_gradient(jnp.maximum(peak, scores.max(-1, keepdims=True)))
             weights, fade = jnp.exp(scores - new_peak), jnp.exp(peak - new_peak)
@@ -74,6 +74,6 @@ def causal_attention(
     """With the whole score matrix at once, which is the cheapest form to differentiate."""
     age, precision = jnp.arange(len(q))[:, None] - jnp.arange(len(q)), backend.dot_precision
     grouped = scoring.scale * q.reshape(len(q), k.shape[1], -1, q.shape[-1])
-    scores = _capped(jnp.einsum("thgd,shd->hgts", grouped, k, precision=precision), scoring)
+    scores = capped(jnp.einsum("thgd,shd->hgts", grouped, k, precision=precision), scoring)
     weights = jax.nn.softmax(scores, where=(age >= 0) & (age < window))
     return jnp.einsum("hgts,shd->thgd", weights, v, precision=precision).reshape(*q.shape[:2], -1)

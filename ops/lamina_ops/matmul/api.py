@@ -78,7 +78,7 @@ def matmul_implementation(matrix: QuantizedMatrix, backend: Backend) -> str:
 def _check(x: jax.Array, matrix: QuantizedMatrix, backend: Backend, stacked: bool = False) -> None:
     if x.ndim != 2 or x.shape[1] != matrix.shape[1] or matrix.words.ndim != 4 + stacked:
         raise ValueError(f"cannot multiply {x.shape} by the transpose of a matrix of {matrix.shape}")
-    layout = matrix.format.words, backend.tiling.matrix_rows
+    layout = QuantizedMatrix.abstract(matrix.format, *matrix.shape, backend).words.shape[-2:]
     if backend.implementation != "xla" and matrix.words.shape[-2:] != layout:
         raise ValueError(f"the matrix was not laid out for the {backend.implementation} kernels")
 

@@ -23,7 +23,8 @@ PLAIN = Backend()
 class QuantizedMatrix:
     """A pytree of one array, in which the words of a tile's rows are interleaved.
 
-    A stack of matrices, such as a layer's experts, has one more axis in front.
+    A stack of matrices, such as a layer's experts, has one more axis in front. For a device with sublanes,
+    the axis of blocks has length 1, and the next holds all of a row's words, then some padding.
     """
 
     words: UInt32[Array, "tiles blocks words tile"]
@@ -45,15 +46,19 @@ class QuantizedMatrix:
     @classmethod
     def abstract(cls, format: Format, rows: int, columns: int, backend: Backend = PLAIN) -> "QuantizedMatrix":
         """One with a shape and no data."""
-        tile = backend.tiling.matrix_rows
-        shape = math.ceil(rows / tile), math.ceil(columns / format.columns), format.words, tile
-        words: Any = jax.ShapeDtypeStruct(shape, np.uint32)
+        tile, sublanes = backend.tiling.matrix_rows, backend.tiling.sublanes
+        row = math.ceil(columns / format.columns), format.words
+        if sublanes > 1:
+            row = 1, math.ceil(math.prod(row) / sublanes) * sublanes
+        words: Any = jax.ShapeDtypeStruct((math.ceil(rows / tile), *row, tile), np.uint32)
         return cls(words, format, (-rows % tile, -columns % format.columns))
 
     @staticmethod
     def write_rows(words: np.ndarray, first: int, rows: np.ndarray, type: gguf.GGMLQuantizationType) -> None:
         """Put GGUF's rows in their place, from row `first` on, in what will be a matrix's `words`."""
-        by_row, blocks, size = np.moveaxis(words, -1, 1), repack(rows, type), words.shape[-1]
+        blocks, size = repack(rows, type).reshape(len(rows), -1), words.shape[-1]
+        by_row = words.reshape(len(words), -1, size).swapaxes(1, 2)
+        by_row = by_row[:, :, : blocks.shape[1]]  # a shard's rows may be short
         head = min(-first % size, len(blocks))  # rows before the first whole tile
         tile, (whole, tail) = math.ceil(first / size), divmod(len(blocks) - head, size)
         by_row[first // size, first % size :][:head] = blocks[:head]
@@ -61,9 +66,14 @@ class QuantizedMatrix:
         by_row[tile + whole : tile + whole + 1, :tail] = blocks[len(blocks) - tail :]
 
     @property
+    def blocks(self) -> int:
+        """How many a row has. Its padding is shorter than any block."""
+        return math.prod(self.words.shape[-3:-1]) // self.format.words
+
+    @property
     def shape(self) -> tuple[int, int]:
-        tiles, blocks, _, tile = self.words.shape[-4:]
-        return tiles * tile - self.padding[0], blocks * self.format.columns - self.padding[1]
+        tiles, _, _, tile = self.words.shape[-4:]
+        return tiles * tile - self.padding[0], self.blocks * self.format.columns - self.padding[1]
 
     def dequantize(self) -> Float[Array, "rows columns"]:
         rows = jnp.moveaxis(self.words, -1, 1).reshape(-1, *self.words.shape[1:3])
@@ -76,4 +86,7 @@ class QuantizedMatrix:
         return jnp.where(((rows >= 0) & (rows < self.shape[0]))[..., None], values, jnp.nan)
 
     def _decode(self, rows: jax.Array) -> jax.Array:
-        return decode(rows, self.format).reshape(*rows.shape[:-2], -1)[..., : self.shape[1]]
+        count = rows.shape[:-2]
+        words = rows.reshape(*count, -1)[..., : self.blocks * self.format.words]
+        values = decode(words.reshape(*count, self.blocks, -1), self.format)
+        return values.reshape(*count, -1)[..., : self.shape[1]]

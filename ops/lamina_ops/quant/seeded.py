@@ -50,4 +50,5 @@ def seeded_matrix(format: Format, rows: int, columns: int, backend: Backend, see
             fixed[word] |= np.uint32((bits & pinned) << shift)
     matrix = QuantizedMatrix.abstract(format, rows, columns, backend)
     words = jax.random.bits(jax.random.key(seed), matrix.words.shape, jnp.uint32)
-    return dataclasses.replace(matrix, words=words & free[:, None] | fixed[:, None])
+    shape = words.shape[-2], 1  # of one block, or of all a row's blocks
+    return dataclasses.replace(matrix, words=words & np.resize(free, shape) | np.resize(fixed, shape))
