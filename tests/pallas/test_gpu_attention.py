@@ -16,23 +16,25 @@ pytestmark = [
     pytest.mark.skipif(jax.__version_info__ < OLDEST_JAX_FOR_GPU_KERNELS, reason="needs a newer jax"),
 ]
 interpreted = pytest.mark.skipif(jax.__version_info__ < (0, 12), reason="wgmma from registers needs jax 0.12")
+both_kinds = pytest.mark.parametrize("name", ["gpu-wgmma", "gpu-mma"])
 
-HOPPER = ops.Backend("gpu-wgmma", interpret=True)
 WHOLE = 1024  # rows in a step that is too large to be split
 SHAPES = {
     "one-head-a-group": Case(2, 2, 64, 192, lengths=(130,)),
     "two-tiles-of-heads": Case(67, 1, lengths=(3, 1), has_sinks=True),
     "wide-q4_0": Case(2, 1, 256, 256, lengths=(70,), type="q4_0"),
+    "odd-q4_0": Case(2, 1, 32, 384, lengths=(70,), type="q4_0"),
     "wide-q8_0": Case(2, 1, 256, 256, lengths=(70,), type="q8_0"),
 }
 
 
-def run(case, steps, size):
+def run(name, case, steps, size):
     """The interpreter raises an error when it finds a race."""
     from jax._src.pallas.mosaic_gpu.interpret.gpu_callbacks import get_races
 
-    assert attention_implementation(case.heads, case.empty_pages(HOPPER), HOPPER) == "gpu-wgmma"
-    results = case.run(HOPPER, steps, size)
+    backend = ops.Backend(name, interpret=True)
+    assert attention_implementation(case.heads, case.empty_pages(backend), backend) == name
+    results = case.run(backend, steps, size)
     assert get_races().writes and not get_races().races_found
     return results
 
@@ -41,39 +43,48 @@ def assert_matches_the_definition(case, results):
     # Queries, weights and expanded keys and values are each rounded once, by half an epsilon at most.
     # That is two epsilons of a value, and the values' deviation is 1: allow for two deviations.
     bound = 4 * float(jnp.finfo(jnp.bfloat16 if case.type == "bf16" else jnp.float16).eps)
-    for result, expected in zip(results, case.expected(HOPPER), strict=True):
+    for result, expected in zip(results, case.expected(ops.Backend()), strict=True):
         np.testing.assert_allclose(result, expected, rtol=0, atol=bound)
 
 
 @interpreted
 @pytest.mark.parametrize("case", (CASES | SHAPES).values(), ids=CASES | SHAPES)
 def test_matches_the_definition(case):
-    assert_matches_the_definition(case, run(case, [case.rows], 256))
+    assert_matches_the_definition(case, run("gpu-wgmma", case, [case.rows], 256))
 
 
 @interpreted
-@pytest.mark.parametrize("window", [None, 150])
-def test_same_bits_whole_and_split(window):
+@pytest.mark.parametrize("case", ["window", "capped-with-sinks", "bf16", "q8_0", "q4_0"])
+def test_matches_the_definition_with_mma(case):
+    assert_matches_the_definition(CASES[case], run("gpu-mma", CASES[case], [CASES[case].rows], 256))
+
+
+@interpreted
+@pytest.mark.parametrize(("name", "window"), [("gpu-wgmma", None), ("gpu-wgmma", 150), ("gpu-mma", 150)])
+def test_same_bits_whole_and_split(name, window, monkeypatch):
     """Parts start at slots 128 and 320. The window leaves the first one behind."""
-    case = Case(4, 1, lengths=(330, 6), window=window, has_sinks=True)
-    whole = run(case, [case.rows], WHOLE)
+    # The interpreter multiplies with BLAS, where a row's bits depend on its place in the tile.
+    monkeypatch.setattr(np, "matmul", lambda a, b, dtype: np.einsum("ik,kj", a, b, dtype=dtype))
+    case = Case(4, 1, 32, 128, lengths=(330, 6), window=window, has_sinks=True)
+    whole = run(name, case, [case.rows], WHOLE)
     assert_matches_the_definition(case, whole)
     chunks = [case.rows[start:end] for start, end in [(0, 123), (123, 317), (317, 324)]]
     decodes = [[(0, 324 + step), (1, step)] for step in range(6)]
-    for result, expected in zip(run(case, chunks + decodes, 256), whole, strict=True):
+    for result, expected in zip(run(name, case, chunks + decodes, 256), whole, strict=True):
         np.testing.assert_array_equal(result, expected)
 
 
 @interpreted
 def test_huge_products_stay_finite():
-    case = Case(2, 1, 64, 64, lengths=(3,))
+    case, backend = Case(2, 1, 64, 64, lengths=(3,)), ops.Backend("gpu-wgmma", interpret=True)
     q, k, v = np.full((3, 2, 64), 100.0), np.full((3, 1, 64), 100.0), case.sequences()[0][2]
-    placement = ops.Placement(np.zeros(3), np.arange(3), case.page_table(HOPPER))
-    result, _ = ops.paged_attention(q, k, v, case.empty_pages(HOPPER), placement, HOPPER, 1.0)
+    placement = ops.Placement(np.zeros(3), np.arange(3), case.page_table(backend))
+    result, _ = ops.paged_attention(q, k, v, case.empty_pages(backend), placement, backend, 1.0)
     means = v.cumsum(0) / np.arange(1, 4)[:, None, None]
     np.testing.assert_allclose(result, means.repeat(2, axis=1), atol=4 * np.finfo(np.float16).eps)
 
 
+@both_kinds
 @pytest.mark.parametrize(
     ("rows", "case"),
     [
@@ -87,8 +98,8 @@ def test_huge_products_stay_finite():
         (1, Case(128, 1, 576, 512, type="q4_0")),
     ],
 )
-def test_lowers_for_cuda(rows, case):
-    backend = ops.Backend("gpu-wgmma")
+def test_lowers_for_cuda(name, rows, case):
+    backend = ops.Backend(name)
 
     def step():
         sizes = (case.heads, case.key_size), (case.kv_heads, case.key_size), (case.kv_heads, case.value_size)
@@ -99,4 +110,5 @@ def test_lowers_for_cuda(rows, case):
         arguments = *(jnp.zeros((rows, *size)) for size in sizes), pages, placement, backend, case.scale
         return ops.paged_attention(*arguments, case.window, soft_cap=case.soft_cap, sinks=case.sinks)
 
-    assert lower(step, backend.implementation).count("custom_call @mosaic_gpu") == 1
+    fits = name == "gpu-wgmma" or case.key_size < 576  # in shared memory
+    assert lower(step, name).count("custom_call @mosaic_gpu") == fits

@@ -25,10 +25,10 @@ MAX_SPLIT_QUERIES = 1024  # rows times heads; more than that fill the device wit
 
 
 def supports(backend: Backend, group: int, key_size: int, value_size: int, cache_type: CacheType) -> bool:
-    if backend.implementation != "gpu-wgmma" or cache_type == "f32":
+    if cache_type == "f32":
         return False
     pages = jax.eval_shape(lambda: KeyValuePages.empty(1, 1, key_size, value_size, backend, cache_type))
-    return Plan.of(backend.implementation, group, pages).stages > 0
+    return Plan.of(backend, group, pages, split=True).stages > 0
 
 
 def attend(
@@ -41,21 +41,19 @@ def attend(
 ) -> jax.Array:
     """Attention over pages that are already written."""
     rows, heads, _ = q.shape
-    group = heads // len(pages.keys.data)
-    plan, split = Plan.of(backend.implementation, group, pages), rows * heads <= MAX_SPLIT_QUERIES
+    group, split = heads // len(pages.keys.data), rows * heads <= MAX_SPLIT_QUERIES
+    plan = Plan.of(backend, group, pages, split)
     parts, work = len(_part_starts(sight)) if split else 1, _work(plan, sight, split)
     soft_cap = scoring.soft_cap and scoring.soft_cap * LOG2_E
     queries = _packed(plan, q * (scoring.scale * LOG2_E))
-    sums = gpu_kernel.run(plan, soft_cap, parts, backend.interpret, queries, pages, work)
+    sums = gpu_kernel.run(plan, soft_cap, parts, queries, pages, work)
     peak, total, mixed = _merged(_by_row(plan, sums, work.tiles), sight)
     if sinks is not None:
         # The maximum keeps XLA from fusing the product and the difference in only some programs.
         sinks = jnp.maximum(_in_chunks(plan, sinks * LOG2_E), LOWEST_PEAK)
         total += jnp.exp2(sinks.repeat(plan.value_chunks, axis=0)[:, None] - peak)
     mixed /= jnp.maximum(total, 0.5)[..., None]  # it is more, except in padding
-    return _unpacked(plan, mixed, 2 if pages.values.type == "q4_0" else 1)[
-        :, :, :group, : pages.values.size
-    ].reshape(rows, heads, -1)
+    return _unpacked(plan, mixed)[:, :, :group, : pages.values.size].reshape(rows, heads, -1)
 
 
 def _part_starts(sight: Sight) -> np.ndarray:
@@ -108,19 +106,15 @@ def _merged(sums: Sums, sight: Sight) -> Sums:
     peaks = jnp.where(seen, sums.peak, LOWEST_PEAK)
     peak = peaks.max(0)
     fade = power_of_two(peaks - peak)
-    total, mixed = (
-        functools.reduce(operator.add, jnp.unstack(terms))
-        for terms in (
-            jnp.where(seen, sums.total * fade, 0),
-            jnp.where(seen[..., None], sums.mixed * fade[..., None], 0),
-        )
-    )
-    return Sums(peak, total, mixed)
+    # Side by side, totals and values take XLA one kernel and not two.
+    terms = jnp.concatenate([sums.mixed, sums.total[..., None]], -1) * fade[..., None]
+    merged = functools.reduce(operator.add, jnp.unstack(jnp.where(seen[..., None], terms, 0)))
+    return Sums(peak, merged[..., -1], merged[..., :-1])
 
 
-def _unpacked(plan: Plan, mixed: jax.Array, halves: int) -> jax.Array:
+def _unpacked(plan: Plan, mixed: jax.Array) -> jax.Array:
     """From [units, rows, heads, columns] to [rows, KV heads, padded group, padded value size]."""
     rows = mixed.shape[1]
-    mixed = mixed.reshape(plan.kv_heads, plan.head_chunks, plan.value_chunks, rows, plan.heads, halves, -1)
-    mixed = mixed.transpose(3, 0, 1, 4, 5, 2, 6)
+    mixed = mixed.reshape(plan.kv_heads, plan.head_chunks, plan.value_chunks, rows, plan.heads, -1)
+    mixed = mixed.transpose(3, 0, 1, 4, 2, 5)
     return mixed.reshape(rows, plan.kv_heads, plan.head_chunks * plan.heads, -1)

@@ -11,19 +11,11 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from lamina_ops.attention import gpu_registers as registers
 from lamina_ops.attention.gpu_plan import TILE, Plan, part_start
-from lamina_ops.attention.gpu_stream import (
-    COLUMN,
-    MATRIX,
-    Stream,
-    across,
-    barriers,
-    buffers,
-    indices,
-    swizzled,
-)
+from lamina_ops.attention.gpu_registers import COLUMN, across, indices, load, plgpu, store
+from lamina_ops.attention.gpu_stream import Stream, barriers, buffers
 from lamina_ops.attention.pages import KeyValuePages
 from lamina_ops.attention.ragged import Tiles
 from lamina_ops.attention.xla import LOWEST_PEAK
@@ -57,13 +49,7 @@ def power_of_two(exponent: jax.Array) -> jax.Array:
 
 
 def run(
-    plan: Plan,
-    soft_cap: float | None,
-    parts: int,
-    interpret: bool,
-    q: jax.Array,
-    pages: KeyValuePages,
-    work: Work,
+    plan: Plan, soft_cap: float | None, parts: int, q: jax.Array, pages: KeyValuePages, work: Work
 ) -> Sums:
     """The sums of each of the `parts`, or if that is 1, of the whole context. Unseen parts are not written.
 
@@ -71,7 +57,7 @@ def run(
     numbers are all in the line of its first row.
     """
     lines = parts, plan.units, len(work.tiles.start)
-    blocks = min(parts * plan.units * lines[-1], 3 if interpret else MAX_BLOCKS)
+    blocks = min(parts * plan.units * lines[-1], 3 if plan.interpret else MAX_BLOCKS)
 
     def attention(q: Any, pages: KeyValuePages, work: Work, *rest: Any) -> None:
         block = _Block(plan, soft_cap, q, pages, work, Sums(*rest[:3]), rest[3:])
@@ -98,7 +84,7 @@ def run(
         ),
         grid=(blocks,),
         grid_names=("block",),
-        interpret=plgpu.InterpretGPUParams(detect_races=True) if interpret else None,
+        interpret=plgpu.InterpretGPUParams(detect_races=True) if plan.interpret else None,
     )
     return Sums(*kernel(q, pages, jax.tree.map(jnp.atleast_1d, work)))
 
@@ -118,23 +104,23 @@ class _Block:
         plan, start = self.plan, self.work.tiles.start[tile]
         sums = pl.run_scoped(
             lambda *memory: self._walk(tile, unit, part, last_part, *memory),
-            swizzled((TILE, plan.key_width), plan.dtype),
+            registers.swizzled((TILE, plan.key_width), plan.dtype),
             buffers(self.pages.keys, plan.key_width, plan),
             buffers(self.pages.values, plan.value_width, plan),
         )
         place = part if last_part is None else 0, unit
-        _store(self.out.peak.at[(*place, start)], sums.peak)
-        _store(self.out.total.at[(*place, start)], sums.total)
+        store(self.out.peak.at[(*place, start)], sums.peak)
+        store(self.out.total.at[(*place, start)], sums.total)
 
         def store_live_tokens(staged: Any) -> None:
-            _store(staged, sums.mixed)
+            store(staged, sums.mixed)
 
             @pl.loop(0, self.work.tiles.count[tile])
             def _(token: jax.Array) -> None:
                 self.out.mixed[(*place, start + token)] = staged[pl.ds(token * plan.heads, plan.heads)]
 
         pl.run_scoped(store_live_tokens, plgpu.SMEM(sums.mixed.shape, jnp.float32))
-        plgpu.commit_smem()  # the next item's copies land in the same memory
+        registers.fence(plan)  # the next item's copies land in the same memory
 
     def _walk(
         self, tile: jax.Array, unit: jax.Array, part: jax.Array, last_part: Any, q: Any, *memory: Any
@@ -142,8 +128,10 @@ class _Block:
         plan, work, tiles = self.plan, self.work, self.work.tiles
         query_chunk, value_chunk = _divmod(unit, plan.value_chunks)
         head, _ = _divmod(query_chunk, plan.head_chunks)
-        keys = Stream(self.pages.keys, head, 0, self.barriers[0], *memory[0])
-        values = Stream(self.pages.values, head, value_chunk, self.barriers[1], *memory[1])
+        keys = Stream(plan, self.pages.keys, head, 0, self.barriers[0], *memory[0])
+        values = Stream(
+            plan, self.pages.values, head, value_chunk * plan.value_width, self.barriers[1], *memory[1]
+        )
         sequence, first_slot, last_slot = tiles.sequence[tile], tiles.first[tile], tiles.last[tile]
 
         def pages_of(first: jax.Array, last: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -160,27 +148,30 @@ class _Block:
                     stream.fetch(in_pool, lax.rem(page, plan.stages))
 
         pl.loop(0, plan.stages)(lambda ahead: fetch(begin + ahead, keys, values))
-        rows = pl.ds(tiles.start[tile] * plan.heads, TILE)
-        first, last = (
-            plgpu.load(x.at[rows], layout=COLUMN, optimized=False) for x in (work.first, work.last)
-        )
-        q[...] = plgpu.load(self.q.at[query_chunk, rows], layout=MATRIX, optimized=False)
-        plgpu.commit_smem()
+        start, count = tiles.start[tile] * plan.heads, tiles.count[tile] * plan.heads
+        first, last = (load(bounds.at[pl.ds(start, TILE)], COLUMN) for bounds in (work.first, work.last))
+        all_see_from, all_see_to = work.first[start + count - 1], work.last[start]
+        store(q, load(self.q.at[query_chunk, pl.ds(start, TILE)], registers.coalesced(plan.dtype)))
+        registers.fence(plan)
 
         def add_page(page: jax.Array, sums: Sums) -> Sums:
             stage, base = lax.rem(page, plan.stages), page * TILE
-            scores = _product(q, keys.take(stage).transpose((1, 0)))
-            fetch(page + plan.stages, keys)
+            scores = registers.dot_products(plan, q, keys.take(stage))
+            if plan.hopper:  # other cards copy through registers, which the scores now fill
+                fetch(page + plan.stages, keys)
             if self.soft_cap:
                 scores = self.soft_cap * jnp.tanh(scores * (1 / self.soft_cap))
-            visible = (indices(1) >= across(first - base)) & (indices(1) <= across(last - base))
-            scores = jnp.where(visible, scores, -jnp.inf)
+            scores = lax.cond(
+                (base < all_see_from) | (base + TILE - 1 > all_see_to),
+                lambda: _masked(scores, first - base, last - base),
+                lambda: scores,
+            )
             peak, total, mixed = _raised(sums, lax.round(scores.max(1), lax.RoundingMethod.TO_NEAREST_EVEN))
             weights = jnp.exp2(scores - across(peak))
             total += weights.sum(1)
             page_values = values.take(stage, (first_slot - base, last_slot - base))
-            mixed = _product(weights.astype(plan.dtype), page_values, mixed)
-            fetch(page + plan.stages, values)
+            mixed = registers.add_product(plan, mixed, weights.astype(plan.dtype), page_values)
+            fetch(page + plan.stages, *([values] if plan.hopper else [keys, values]))
             return Sums(peak, total, mixed)
 
         def sum_part(part: jax.Array) -> Sums:
@@ -193,9 +184,17 @@ class _Block:
         )
 
 
+def _divmod(x: jax.Array, y: Any) -> tuple[jax.Array, jax.Array]:
+    return lax.div(x, y), lax.rem(x, y)
+
+
+def _masked(scores: jax.Array, first: jax.Array, last: jax.Array) -> jax.Array:
+    return jnp.where((indices(1) >= across(first)) & (indices(1) <= across(last)), scores, -jnp.inf)
+
+
 def _nothing(width: int) -> Sums:
     peak, total = (plgpu.layout_cast(jnp.full(TILE, x, jnp.float32), COLUMN) for x in (LOWEST_PEAK, 0))
-    return Sums(peak, total, plgpu.layout_cast(jnp.zeros((TILE, width), jnp.float32), MATRIX))
+    return Sums(peak, total, registers.zeros(width))
 
 
 def _raised(sums: Sums, least_peak: jax.Array) -> Sums:
@@ -207,25 +206,3 @@ def _raised(sums: Sums, least_peak: jax.Array) -> Sums:
 def _merged(earlier: Sums, later: Sums) -> Sums:
     earlier, later = _raised(earlier, later.peak), _raised(later, earlier.peak)
     return Sums(earlier.peak, earlier.total + later.total, earlier.mixed + later.mixed)
-
-
-def _product(left: Any, right: Any, addend: jax.Array | None = None) -> jax.Array:
-    def accumulate(accumulator: Any) -> jax.Array:
-        plgpu.wgmma(accumulator, left, right)
-        return accumulator[...]
-
-    if addend is None:
-        return pl.run_scoped(accumulate, plgpu.ACC((TILE, right.shape[1]), jnp.float32))
-    return pl.run_state(lambda accumulator: plgpu.wgmma(accumulator, left, right))(plgpu.ACC.init(addend))
-
-
-def _divmod(x: jax.Array, y: Any) -> tuple[jax.Array, jax.Array]:
-    return lax.div(x, y), lax.rem(x, y)
-
-
-def _store(ref: Any, value: jax.Array) -> None:
-    """Bank conflicts allowed, which jax 0.12 needs to be told."""
-    if hasattr(plgpu, "store"):
-        plgpu.store(ref, value, optimized=False)
-    else:
-        ref[...] = value

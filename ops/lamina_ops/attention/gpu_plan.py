@@ -6,11 +6,13 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from lamina_ops.attention.pages import GROUP, KeyValuePages, Pool
+from lamina_ops.attention.pages import GROUP, KeyValuePages
+from lamina_ops.backend import Backend
 
 TILE = 64  # rows of a tensor-core product, slots of a page, and 16-bit numbers in a swizzled line
-SHARED_BYTES = {"gpu-wgmma": 226 * 1024, "gpu-mma": 98 * 1024}  # a block's limit, less 1 KB for barriers
-TWO_BLOCKS_BYTES = 112 * 1024  # with two on a core, one's softmax overlaps the other's products
+# Shared memory, less what barriers, alignment and mma's tile of weights take.
+BLOCK_BYTES = {"gpu-wgmma": 225 * 1024, "gpu-mma": 89 * 1024}
+PAIRED_BYTES = 110 * 1024  # two blocks then share a core, and one's softmax overlaps the other's products
 
 
 def part_start(part: Any) -> Any:
@@ -21,14 +23,12 @@ def part_start(part: Any) -> Any:
     return part * (part + 3) >> 1
 
 
-def _codes_per_byte(pool: Pool) -> int:
-    return pool.padded_size // pool.data.shape[-1]
-
-
 @dataclasses.dataclass(frozen=True)
 class Plan:
     """A unit is what one block computes for a tile: some query heads of one KV head, and some columns."""
 
+    hopper: bool
+    interpret: bool
     kv_heads: int
     head_chunks: int  # for each KV head
     heads: int  # in a chunk, padding included
@@ -39,21 +39,28 @@ class Plan:
     stages: int  # pages in flight; 0 if not even one fits
 
     @classmethod
-    def of(cls, implementation: str, group: int, pages: KeyValuePages) -> "Plan":
-        keys, values = pages.keys, pages.values
-        # Two accumulators of 128 columns are as much as the registers hold.
-        key_width, value_width = keys.padded_size, math.gcd(values.padded_size, 128)
+    def of(cls, backend: Backend, group: int, pages: KeyValuePages, split: bool) -> "Plan":
+        keys, values, hopper = pages.keys, pages.values, backend.implementation == "gpu-wgmma"
+        # A block that merges parts has two accumulators, and mma needs registers for its operands too.
+        key_width, value_width = keys.padded_size, 128 if hopper or split else TILE
+        if values.data.shape[-1] % value_width and values.padded_size != value_width:
+            value_width = TILE
         head_chunks = math.ceil(group / TILE)
         heads = math.ceil(group / head_chunks)
         heads += heads % (128 // value_width)  # 128 threads share the store of a token's results
 
-        fixed, stage = 2 * TILE * key_width, 2 * TILE * (key_width + value_width)
+        fixed = 2 * TILE * key_width  # the queries
+        stage = (
+            TILE * keys.data.dtype.itemsize * (keys.data.shape[-1] + min(value_width, values.data.shape[-1]))
+        )
         if keys.scales is not None:
-            scales = 4 * TILE * (key_width + values.padded_size) // GROUP
-            fixed, stage = fixed + stage, stage // 2 // _codes_per_byte(keys) + scales
-        limit = SHARED_BYTES[implementation]
-        paired, alone = ((room - fixed) // stage for room in (min(limit, TWO_BLOCKS_BYTES), limit))
+            fixed += 2 * TILE * (key_width + value_width)  # a page of each, expanded
+            stage += 4 * TILE * (key_width + values.padded_size) // GROUP
+        limit = BLOCK_BYTES[backend.implementation]
+        paired, alone = ((room - fixed) // stage for room in (min(limit, PAIRED_BYTES), limit))
         return cls(
+            hopper,
+            backend.interpret,
             len(keys.data),
             head_chunks,
             heads,
@@ -61,7 +68,7 @@ class Plan:
             values.padded_size // value_width,
             value_width,
             jnp.bfloat16 if keys.type == "bf16" else jnp.float16,
-            max(0, min(paired if paired >= 2 else alone, 3)),
+            max(0, min(paired if paired >= 2 else alone, 3 if hopper else 1)),
         )
 
     @property

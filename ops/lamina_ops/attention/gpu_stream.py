@@ -6,35 +6,32 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from lamina_ops.attention.gpu_plan import TILE, Plan
+from lamina_ops.attention.gpu_registers import (
+    COLUMN,
+    across,
+    coalesced,
+    fence,
+    indices,
+    load,
+    plgpu,
+    store,
+    swizzled,
+)
 from lamina_ops.attention.pages import GROUP, Pool
 
-MATRIX = plgpu.Layout.WGMMA
-COLUMN = MATRIX.reduce(1)  # one number for each row of a matrix
-
-
-def swizzled(shape: tuple[int, ...], dtype: Any) -> Any:
-    line = plgpu.SwizzleTransform(TILE * jnp.dtype(dtype).itemsize)
-    return plgpu.SMEM(shape, dtype, transforms=(plgpu.TilingTransform((8, TILE)), line))
-
-
-def indices(axis: int) -> jax.Array:
-    return plgpu.broadcasted_iota(jnp.int32, (TILE, TILE), axis, layout=MATRIX)
-
-
-def across(column: jax.Array, width: int = TILE) -> jax.Array:
-    return jax.lax.broadcast_in_dim(column, (TILE, width), [0])
+Range = tuple[jax.Array, jax.Array]  # the first and last slot, counted from a page's start
 
 
 def barriers(pool: Pool, plan: Plan) -> Any:
-    return plgpu.Barrier(num_arrivals=len(jax.tree.leaves(pool)), num_barriers=plan.stages)
+    copies = len(jax.tree.leaves(pool))
+    return plgpu.Barrier(num_arrivals=copies, num_barriers=plan.stages) if plan.hopper else None
 
 
 def buffers(pool: Pool, width: int, plan: Plan) -> list[Any]:
     """The shared memory of a `Stream` of `width` columns."""
-    stored = width * pool.data.shape[-1] // pool.padded_size
+    stored = min(width, pool.data.shape[-1])
     data = swizzled((plan.stages, TILE, stored), pool.data.dtype)
     if pool.scales is None:
         return [data]
@@ -44,52 +41,73 @@ def buffers(pool: Pool, width: int, plan: Plan) -> list[Any]:
 
 @dataclasses.dataclass(frozen=True)
 class Stream:
-    """One head's pages, or a chunk of their columns. A chunk of q4_0 is its low codes, then its high ones."""
+    """One head's pages, or a chunk of their columns."""
 
-    pool: Pool  # of references
+    plan: Plan
+    pool: Any  # a `Pool` of references
     head: jax.Array
-    chunk: Any
-    barriers: Any
+    first_column: Any
+    barriers: Any  # only for TMA
     data: Any
     scales: Any = None
     expanded: Any = None
 
     def fetch(self, page: jax.Array, stage: jax.Array) -> None:
-        stored, barrier = self.data.shape[-1], self.barriers.at[stage]
-        source = self.pool.data.at[self.head, page, :, pl.ds(self.chunk * stored, stored)]
-        plgpu.copy_gmem_to_smem(source, self.data.at[stage], barrier)
-        if self.pool.scales is not None:
-            plgpu.copy_gmem_to_smem(self.pool.scales.at[self.head, page], self.scales.at[stage], barrier)
+        start = pl.multiple_of(jax.lax.rem(self.first_column, self.pool.data.shape[-1]), TILE)
+        copies = [(self.pool.data.at[self.head, page, :, pl.ds(start, self.data.shape[-1])], self.data)]
+        if self.scales is not None:
+            copies.append((self.pool.scales.at[self.head, page], self.scales))
+        for source, ring in copies:
+            if self.plan.hopper:
+                plgpu.copy_gmem_to_smem(source, ring.at[stage], self.barriers.at[stage])
+            elif ring is self.scales:
+                ring[stage] = source[...]
+            else:  # Pallas has no asynchronous copy that works on all other cards
+                store(ring.at[stage], load(source, coalesced(ring.dtype)))
 
-    def take(self, stage: jax.Array, seen: tuple[jax.Array, jax.Array] | None = None) -> Any:
-        """A page as 16-bit floats. Slots outside the range `seen` become zeros, as zero times NaN is NaN."""
-        plgpu.barrier_wait(self.barriers.at[stage])
-        page = self.data.at[stage] if self.scales is None else self._expand(stage)
+    def take(self, stage: jax.Array, seen: Range | None = None) -> Any:
+        """A page as 16-bit floats. Slots outside `seen` become zeros, as zero times NaN is NaN."""
+        if self.plan.hopper:
+            plgpu.barrier_wait(self.barriers.at[stage])
+        if self.scales is not None:
+            blocks = self.expanded.shape[-1] // TILE
+            pl.loop(0, blocks)(lambda block: self._expand(stage, block * TILE, seen))
+            fence(self.plan)
+            return self.expanded
         if seen is not None:
 
             @pl.when((seen[0] > 0) | (seen[1] < TILE - 1))
             def _() -> None:
-                keep = (indices(0) >= seen[0]) & (indices(0) <= seen[1])
-                for start in range(0, page.shape[1], TILE):
-                    block = page.at[:, pl.ds(start, TILE)]
-                    block[...] = jnp.where(keep, block[...], 0)
-                plgpu.commit_smem()
+                @pl.loop(0, self.data.shape[-1] // TILE)
+                def _(block: jax.Array) -> None:
+                    columns = self.data.at[stage, :, pl.ds(block * TILE, TILE)]
+                    columns[...] = _zero_unseen(columns[...], seen)
 
-        return page
+                fence(self.plan)
 
-    def _expand(self, stage: jax.Array) -> Any:
-        stored = self.data.shape[-1]
-        halves = self.expanded.shape[-1] // stored
-        for start in range(0, stored, TILE):
-            block = self.data.at[stage, :, pl.ds(start, TILE)]
-            packed = plgpu.load(block, layout=MATRIX, optimized=False).astype(jnp.int32)
-            for half, codes in enumerate([packed] if halves == 1 else [packed << 28 >> 28, packed >> 4]):
-                group = (half * self.pool.data.shape[-1] + start) // GROUP + self.chunk * (stored // GROUP)
-                left, right = (
-                    across(plgpu.load(self.scales.at[stage, group + i], layout=COLUMN, optimized=False))
-                    for i in range(2)
-                )
-                numbers = codes.astype(jnp.float32) * jnp.where(indices(1) < GROUP, left, right)
-                self.expanded[:, pl.ds(half * stored + start, TILE)] = numbers.astype(self.expanded.dtype)
-        plgpu.commit_smem()
-        return self.expanded
+        return self.data.at[stage]
+
+    def _expand(self, stage: jax.Array, column: jax.Array, seen: Range | None) -> None:
+        in_vector, start = self.first_column + column, jax.lax.rem(column, self.data.shape[-1])
+        packed = load(self.data.at[stage, :, pl.ds(pl.multiple_of(start, TILE), TILE)]).astype(jnp.int16)
+        if self.pool.type == "q4_0":
+            shift = 4 * jax.lax.div(in_vector, self.pool.data.shape[-1])
+            codes = _low_bits_as_float(packed >> shift.astype(jnp.int16), 4)
+        else:
+            codes = _low_bits_as_float(packed, 8)
+        group = jax.lax.div(in_vector, GROUP)
+        columns = [load(self.scales.at[stage, group + i], COLUMN) for i in range(TILE // GROUP)]
+        scales = jnp.concatenate([across(x.astype(jnp.float16), GROUP) for x in columns], axis=1)
+        self.expanded[:, pl.ds(column, TILE)] = codes * (
+            scales if seen is None else _zero_unseen(scales, seen)
+        )
+
+
+def _low_bits_as_float(packed: jax.Array, bits: int) -> jax.Array:
+    """Signed codes, by way of the last bits of 1024.0: a conversion would take several times as long."""
+    sign = 1 << bits - 1
+    return jax.lax.bitcast_convert_type(packed & 2 * sign - 1 ^ (0x6400 | sign), jnp.float16) - (1024 + sign)
+
+
+def _zero_unseen(block: jax.Array, seen: Range) -> jax.Array:
+    return jnp.where((indices(0) >= seen[0]) & (indices(0) <= seen[1]), block, 0)

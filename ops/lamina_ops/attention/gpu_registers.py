@@ -1,0 +1,93 @@
+"""Tiles in registers: their layouts, their loads and stores, and their products on the tensor cores."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu
+
+from lamina_ops.attention.gpu_plan import TILE, Plan
+
+plgpu: Any = mosaic_gpu  # its names differ between the versions of jax that Lamina takes
+
+MATRIX = plgpu.Layout.WGMMA
+COLUMN = MATRIX.reduce(1)  # one number for each row of a matrix
+
+
+def swizzled(shape: tuple[int, ...], dtype: Any) -> Any:
+    line = plgpu.SwizzleTransform(TILE * jnp.dtype(dtype).itemsize)
+    return plgpu.SMEM(shape, dtype, transforms=(plgpu.TilingTransform((8, TILE)), line))
+
+
+def coalesced(dtype: Any) -> Any:
+    """The layout in which neighbouring threads hold neighbouring runs of 16 bytes."""
+    run = 16 // jnp.dtype(dtype).itemsize
+    rows = 32 * run // TILE  # of a warp
+    tiling = plgpu.Tiling(((4 * rows, TILE), (rows, TILE), (run,)))
+    return plgpu.Layout.TILED(tiling, warp_dims=(-5,), lane_dims=(-3, -2), vector_dim=-1)
+
+
+def load(ref: Any, layout: Any = MATRIX) -> jax.Array:
+    return plgpu.load(ref, layout=layout, optimized=False)
+
+
+def store(ref: Any, value: jax.Array) -> None:
+    """Bank conflicts are allowed, which jax 0.12 needs to be told."""
+    if hasattr(plgpu, "store"):
+        plgpu.store(ref, value, optimized=False)
+    else:
+        ref[...] = value
+
+
+def fence(plan: Plan) -> None:
+    """Orders plain accesses to shared memory before those of TMA and wgmma."""
+    if plan.hopper:
+        plgpu.commit_smem()
+
+
+def zeros(width: int) -> jax.Array:
+    return plgpu.layout_cast(jnp.zeros((TILE, width), jnp.float32), MATRIX)
+
+
+def indices(axis: int) -> jax.Array:
+    return plgpu.broadcasted_iota(jnp.int32, (TILE, TILE), axis, layout=MATRIX)
+
+
+def across(column: jax.Array, width: int = TILE) -> jax.Array:
+    return jax.lax.broadcast_in_dim(column, (TILE, width), [0])
+
+
+def dot_products(plan: Plan, queries: Any, keys: Any) -> jax.Array:
+    """`queries @ keys.T`, from shared memory."""
+
+    def with_wgmma(sums: Any) -> jax.Array:
+        plgpu.wgmma(sums, queries, keys.transpose((1, 0)))
+        return sums[...]
+
+    def add_block(block: jax.Array, sums: jax.Array) -> jax.Array:
+        left, right = (ref.at[:, pl.ds(block * TILE, TILE)] for ref in (queries, keys))
+        return _mma(plan, sums, left, right.transpose((1, 0)))
+
+    if plan.hopper:
+        return pl.run_scoped(with_wgmma, plgpu.ACC((TILE, TILE), jnp.float32))
+    return jax.lax.fori_loop(0, plan.key_width // TILE, add_block, zeros(TILE))
+
+
+def add_product(plan: Plan, sums: jax.Array, weights: jax.Array, values: Any) -> jax.Array:
+    """`sums + weights @ values`, with only the values in shared memory."""
+    if plan.hopper:
+        return pl.run_state(lambda sums: plgpu.wgmma(sums, weights, values))(plgpu.ACC.init(sums))
+
+    def with_mma(staged: Any) -> jax.Array:
+        staged[...] = weights  # Pallas cannot turn a result's layout into an operand's
+        return _mma(plan, sums, staged, values)
+
+    return pl.run_scoped(with_mma, swizzled(weights.shape, weights.dtype))
+
+
+def _mma(plan: Plan, sums: jax.Array, left: Any, right: Any) -> jax.Array:
+    left, right = load(left, plgpu.Layout.MMA_LHS(plan.dtype)), load(right, plgpu.Layout.MMA_RHS(plan.dtype))
+    if plan.interpret:  # the interpreter has no mma
+        return sums + jnp.dot(left.astype(jnp.float32), right.astype(jnp.float32))
+    return plgpu.mma(sums, left, right)
