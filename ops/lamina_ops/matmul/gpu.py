@@ -1,5 +1,6 @@
 """The matmul on NVIDIA GPUs: what XLA does before and after the kernel."""
 
+import dataclasses
 import functools
 import math
 import operator
@@ -9,7 +10,7 @@ import jax.numpy as jnp
 
 from lamina_ops.backend import Backend
 from lamina_ops.matmul import gpu_kernels, gpu_weights
-from lamina_ops.matmul.gpu_tiles import Plan, Tiles, candidate_tiles, choose_tiles
+from lamina_ops.matmul.gpu_tiles import Tiles, candidate_tiles, choose_tiles, fit
 from lamina_ops.quant.formats import Format
 from lamina_ops.quant.matrix import QuantizedMatrix
 
@@ -28,10 +29,10 @@ def matmul(
     add: jax.Array | None,
     tiles: Tiles | None = None,
 ) -> tuple[jax.Array, ...]:
-    products = tuple(
-        _product(backend, tiles or choose_tiles(backend, matrix.format, len(x)), x, matrix, live, None)
-        for matrix in matrices
-    )
+    if len({_operand(matrix) for matrix in matrices}) > 1:
+        return tuple(matmul(backend, live, x, (matrix,), add, tiles)[0] for matrix in matrices)
+    tiles = tiles or choose_tiles(backend, matrices[0].format, len(x))
+    products = _products(backend, tiles, x, matrices, live, None)
     return products if add is None else tuple(product + add for product in products)
 
 
@@ -41,6 +42,7 @@ def grouped_matmul(backend: Backend, x: jax.Array, stack: QuantizedMatrix, offse
     tiles = choose_tiles(backend, stack.format, min(rows, math.ceil(2 * rows / groups)))
     size = tiles.rows
     count = min(rows, (rows + groups * (size - 1)) // size)  # the most tiles that any offsets need
+    tiles = dataclasses.replace(tiles, apart=count * stack.words.shape[1] < tiles.blocks)
     moved = jnp.pad(size * jnp.cumsum((jnp.diff(offsets) + size - 1) // size), (1, 0))
     shifts = (moved - offsets)[:-1]
 
@@ -49,31 +51,31 @@ def grouped_matmul(backend: Backend, x: jax.Array, stack: QuantizedMatrix, offse
 
     choices, indices = group_of(size * jnp.arange(count), moved), jnp.arange(rows)
     spread = x.take(jnp.arange(count * size) - shifts[choices].repeat(size), axis=0, mode="clip")
-    products = _product(backend, tiles, spread, stack, moved[-1], choices)
+    (products,) = _products(backend, tiles, spread, (stack,), moved[-1], choices)
     products = products.take(indices + shifts[group_of(indices, offsets)], axis=0, mode="clip")
     return jnp.where(((indices >= offsets[0]) & (indices < offsets[-1]))[:, None], products, 0)
 
 
+def _operand(matrix: QuantizedMatrix) -> tuple[object, ...]:
+    """What matrices must have in common to share a rounded x, and so a launch."""
+    return gpu_weights.operand_type(matrix.format), matrix.format.codes is None, matrix.padding[1]
+
+
 @functools.partial(jax.jit, static_argnums=(0, 1))  # so that layers of one shape are traced and lowered once
-def _product(
+def _products(
     backend: Backend,
     tiles: Tiles,
     x: jax.Array,
-    matrix: QuantizedMatrix,
+    matrices: tuple[QuantizedMatrix, ...],
     live: jax.Array,
     choices: jax.Array | None,
-) -> jax.Array:
+) -> tuple[jax.Array, ...]:
     if not len(x):
-        return jnp.zeros((0, matrix.shape[0]), jnp.float32)
-    plan = Plan(tiles, matrix.format, *matrix.words.shape[-4:-2])
-    halves, scales = _to_halves(jnp.pad(x, ((0, -len(x) % tiles.rows), (0, matrix.padding[1]))), matrix.format)
-    parts = gpu_kernels.products(backend, plan, halves, scales, matrix.words, live, choices)
-    return functools.reduce(operator.add, parts[:, : len(x), : matrix.shape[0]])  # in order, unlike `sum`
-
-
-def _to_halves(x: jax.Array, format: Format) -> tuple[jax.Array, jax.Array]:
-    """Each row over a power of two that puts its peak just under 2**15, inside float16's range."""
-    exponents = jnp.maximum((jnp.abs(x).max(axis=1).view(jnp.int32) >> 23 & 255) - 14, 1)  # with their bias
-    scales, inverses = ((biased << 23).view(jnp.float32) for biased in (exponents, 254 - exponents))
-    halves = (x * inverses[:, None]).astype(gpu_weights.operand_type(format))
-    return gpu_weights.in_operand_order(halves, format), scales
+        return tuple(jnp.zeros((0, matrix.shape[0]), jnp.float32) for matrix in matrices)
+    padded = jnp.pad(x, ((0, -len(x) % tiles.rows), (0, matrices[0].padding[1])))
+    words = [matrix.words for matrix in matrices]
+    products = gpu_kernels.products(backend, fit(tiles, matrices), padded, words, live, choices)
+    return tuple(
+        functools.reduce(operator.add, parts[:, : len(x), : matrix.shape[0]])  # in order, unlike `sum`
+        for parts, matrix in zip(products, matrices, strict=True)
+    )

@@ -2,8 +2,9 @@
 
 import dataclasses
 import functools
+import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -13,89 +14,120 @@ from jax.experimental import pallas as pl
 from lamina_ops.backend import Backend
 from lamina_ops.matmul.gpu_registers import TILE, Registers, plgpu
 from lamina_ops.matmul.gpu_tiles import PADDED_TILE, Plan
-from lamina_ops.matmul.gpu_weights import RUN, Block, operand_type
+from lamina_ops.matmul.gpu_weights import RUN, Block, in_operand_order, operand_type
 
 SumOfSteps = Callable[[Any, Any], jax.Array]
 
 
 def products(
     backend: Backend,
-    plan: Plan,
+    plans: Sequence[Plan],
     x: jax.Array,
-    scales: jax.Array,
-    words: jax.Array,
+    words: Sequence[jax.Array],
     live: jax.Array,
     choices: jax.Array | None,
-) -> jax.Array:
-    """float32[parts, rows, outputs], from x in whole tiles and a stack's words.
+) -> tuple[jax.Array, ...]:
+    """float32[parts, rows, outputs] for each plan's words, in one launch. x is in whole tiles.
 
-    Each row is multiplied by its scale. `choices` has a matrix for each tile of rows, unless there is only
-    one. Tiles from row `live` on are left undefined.
+    For stacks, `choices` has a matrix for each tile of rows. Tiles from row `live` on are left undefined.
     """
-    rows, hopper = plan.tiles.rows, backend.implementation == "gpu-wgmma"
-    registers, row_tiles = Registers(operand_type(plan.format), backend.interpret), len(x) // rows
+    tiles, format, hopper = plans[0].tiles, plans[0].format, backend.implementation == "gpu-wgmma"
+    registers, row_tiles = Registers(operand_type(format), backend.interpret), len(x) // tiles.rows
+    starts = [0, *itertools.accumulate(plan.blocks for plan in plans)]
 
-    def quantized_matmul(x: Any, scales: Any, words: Any, live: Any, choices: Any, out: Any, *scratch: Any) -> None:
-        row_tile, part, block, warpgroup = map(jax.lax.axis_index, ("rows", "part", "outputs", "warpgroup"))
-        own_rows, first_tile = pl.ds(row_tile * rows, rows), block * plan.warpgroups
+    def quantized_matmul(x: Any, peaks: Any, words: Any, live: Any, choices: Any, *outs: Any) -> None:
+        row_tile, block = jax.lax.axis_index("rows"), jax.lax.axis_index("block")
+        rows = pl.ds(row_tile * tiles.rows, tiles.rows)
+
+        def multiply(plan: Plan, stack: Any, out: Any, start: int) -> None:
+            part, index = (op(block - start, plan.blocks // plan.parts) for op in (jax.lax.div, jax.lax.rem))
+            matrix = stack.at[choices[0][row_tile] if choices else 0]
+            work = _Work(plan, registers, x, rows, matrix, index * tiles.warpgroups, part)
+            store = functools.partial(work.store, out, peaks)
+            if hopper:
+                pl.run_scoped(
+                    lambda *ring: store(_with_wgmma(work, *ring)), *_ring(plan), collective_axes="warpgroup"
+                )
+            else:
+                store(_with_mma(work))
 
         # Reading `live` would delay the first copy, which a single tile of rows cannot afford.
-        @pl.when(row_tile * rows < live[0] if row_tiles > 1 or choices else True)
+        @pl.when(row_tile * tiles.rows < live[0] if row_tiles > 1 or choices else True)
         def _() -> None:
-            first = part * plan.split_steps
-            last = jnp.minimum(first + plan.split_steps, plan.steps) if plan.parts > 1 else plan.steps
-            matrix = words.at[choices[0][row_tile] if choices else 0]
-            work = _Work(plan, registers, x, own_rows, matrix, first_tile, first, last)
-            total = work.total(_with_wgmma(work, *scratch) if hopper else _with_mma(work))
-            scale = plgpu.load(scales.at[own_rows], layout=plgpu.Layout.WGMMA.reduce(0), optimized=False)
-            total *= plgpu.layout_cast(jax.lax.broadcast_in_dim(scale, total.shape, (1,)), plgpu.Layout.WGMMA)
-            own_out = out.at[part, own_rows, pl.ds((first_tile + warpgroup) * TILE, TILE)]
-            own_out.transpose((1, 0))[...] = plgpu.layout_cast(total, plgpu.Layout.WGMMA_TRANSPOSED)
+            for plan, stack, out, start in zip(plans, words, outs, starts, strict=False):
+                is_own = (block >= start) & (block < start + plan.blocks)
+                pl.when(is_own)(functools.partial(multiply, plan, stack, out, start))
 
     kernel = plgpu.kernel(
         quantized_matmul,
-        out_type=jax.ShapeDtypeStruct((plan.parts, len(x), plan.outputs * TILE), jnp.float32),
-        scratch_types=_wgmma_scratch(plan) if hopper else (),
-        grid=(row_tiles, plan.parts, plan.outputs // plan.warpgroups),
-        grid_names=("rows", "part", "outputs"),
-        num_threads=plan.warpgroups,
+        out_type=[
+            jax.ShapeDtypeStruct((plan.parts, len(x), plan.outputs * TILE), jnp.float32) for plan in plans
+        ],
+        grid=(row_tiles, starts[-1]),
+        grid_names=("rows", "block"),
+        num_threads=tiles.warpgroups,
         thread_name="warpgroup",
         compiler_params=plgpu.CompilerParams(lowering_semantics=plgpu.LoweringSemantics.Lane),
         interpret=plgpu.InterpretGPUParams(detect_races=True) if backend.interpret else None,
     )
+    peaks = jnp.abs(x).max(axis=1)
+    x = in_operand_order((x * _power_of_two(peaks, -1)[:, None]).astype(registers.dtype), format)
     if not hopper:  # so that the loads of one operand are contiguous
         x = x.reshape(len(x), -1, RUN).swapaxes(0, 1)
-    words = words.reshape(-1, plan.outputs, plan.length * plan.format.words, TILE)
-    return kernel(x, scales, words, live.reshape(1), () if choices is None else (choices,))
+    stacks = [
+        array.reshape(-1, plan.outputs, plan.steps * plan.words, TILE)
+        for plan, array in zip(plans, words, strict=True)
+    ]
+    return tuple(kernel(x, peaks, stacks, live.reshape(1), () if choices is None else (choices,)))
+
+
+def _power_of_two(peaks: jax.Array, sign: int) -> jax.Array:
+    """The scale that leaves a row's peak just under 2**15, inside float16's range, or the scale's inverse."""
+    exponents = jnp.maximum((peaks.view(jnp.int32) >> 23 & 255) - 127 - 14, -126)
+    return (127 + sign * exponents << 23).view(jnp.float32)
 
 
 @dataclasses.dataclass(frozen=True)
 class _Work:
-    """A block of threads' share: some rows of x, some tiles of a matrix, and steps `first` to `last`."""
+    """A block of threads' share: some rows of x, some tiles of a matrix, and a part of the columns."""
 
     plan: Plan
     registers: Registers
     x: Any
     rows: Any
     matrix: Any
-    tile: Any
-    first: Any
-    last: Any
+    first_tile: Any
+    part: Any
+
+    @property
+    def own_tile(self) -> Any:
+        return self.first_tile + jax.lax.axis_index("warpgroup")
+
+    def steps(self, split: Any = None) -> tuple[Any, Any]:
+        """The first step of a split, or of the whole part, and the step after its last."""
+        if split is None and self.plan.parts == 1:
+            return 0, self.plan.steps
+        first = (self.part if split is None else split) * self.plan.split_steps
+        return first, jnp.minimum(first + self.plan.split_steps, self.plan.steps)
 
     def zeros(self) -> jax.Array:
         return plgpu.layout_cast(jnp.zeros((TILE, self.plan.tiles.rows), jnp.float32), plgpu.Layout.WGMMA)
 
-    def total(self, sum_of_steps: SumOfSteps) -> jax.Array:
-        """Splits are summed apart even within one block, so that the bits are the same either way."""
-        plan = self.plan
-        if plan.parts == plan.splits:
-            return sum_of_steps(self.first, self.last)
-
-        def add_split(split: Any, total: jax.Array) -> jax.Array:
-            first = split * plan.split_steps
-            return total + sum_of_steps(first, jnp.minimum(first + plan.split_steps, plan.steps))
-
-        return jax.lax.fori_loop(0, plan.splits, add_split, self.zeros())
+    def store(self, out: Any, peaks: Any, sum_of_steps: SumOfSteps) -> None:
+        if self.plan.parts == self.plan.splits:
+            total = sum_of_steps(*self.steps())
+        else:  # each split is still summed apart, so that the bits are the same either way
+            total = jax.lax.fori_loop(
+                0,
+                self.plan.splits,
+                lambda split, total: total + sum_of_steps(*self.steps(split)),
+                self.zeros(),
+            )
+        layout = plgpu.Layout.WGMMA
+        scales = _power_of_two(plgpu.load(peaks.at[self.rows], layout=layout.reduce(0), optimized=False), 1)
+        total *= plgpu.layout_cast(jax.lax.broadcast_in_dim(scales, total.shape, (1,)), layout)
+        target = out.at[self.part, self.rows, pl.ds(self.own_tile * TILE, TILE)].transpose((1, 0))
+        target[...] = plgpu.layout_cast(total, plgpu.Layout.WGMMA_TRANSPOSED)
 
     def operands(self, words: Any, columns: int, layout: Any) -> Iterator[jax.Array]:
         """A step's weights, some columns at a time, each expanded only when it is asked for."""
@@ -113,28 +145,31 @@ def _wgmma_columns(plan: Plan) -> int:
     return math.gcd(plan.columns, 64)
 
 
-def _wgmma_scratch(plan: Plan) -> list[Any]:
-    columns, stages = _wgmma_columns(plan), plan.stages
+def _ring(plan: Plan) -> list[Any]:
+    columns, stages = _wgmma_columns(plan), plan.tiles.stages
     swizzled = plgpu.TilingTransform((8, columns)), plgpu.SwizzleTransform(2 * columns)
     return [
         plgpu.SMEM((stages, plan.tiles.rows, plan.columns), operand_type(plan.format), transforms=swizzled),
-        plgpu.SMEM((stages, plan.warpgroups, plan.copied_words, PADDED_TILE), jnp.uint32),
+        plgpu.SMEM((stages, plan.tiles.warpgroups, plan.copied_words, PADDED_TILE), jnp.uint32),
         plgpu.Barrier(num_arrivals=2, num_barriers=stages),
-        plgpu.Barrier(num_arrivals=plan.warpgroups, num_barriers=stages),
+        plgpu.Barrier(num_arrivals=plan.tiles.warpgroups, num_barriers=stages),
     ]
 
 
 def _with_wgmma(work: _Work, xs: Any, words: Any, filled: Any, emptied: Any) -> SumOfSteps:
     """The first warpgroup keeps a ring of stages full through TMA."""
     plan, warpgroup, columns = work.plan, jax.lax.axis_index("warpgroup"), _wgmma_columns(work.plan)
+    (start, end), stages = work.steps(), plan.tiles.stages
 
     def stage_of(step: Any) -> Any:
-        return jax.lax.rem(step - work.first, plan.stages)
+        return jax.lax.rem(step - start, stages)
 
     def fetch(step: Any) -> None:
-        stage, tiles = stage_of(step), pl.ds(work.tile, plan.warpgroups)
+        stage, tiles = stage_of(step), pl.ds(work.first_tile, plan.tiles.warpgroups)
         # TMA pads the rows with zeros, as they lie outside the array. Pallas allows that of a traced start.
-        source = work.matrix.at[tiles, pl.ds(step * plan.words, plan.copied_words), pl.ds(0 * step, PADDED_TILE)]
+        source = work.matrix.at[
+            tiles, pl.ds(step * plan.words, plan.copied_words), pl.ds(0 * step, PADDED_TILE)
+        ]
         plgpu.copy_gmem_to_smem(source, words.at[stage], filled.at[stage])
         source = work.x.at[work.rows, pl.ds(step * plan.columns, plan.columns)]
         plgpu.copy_gmem_to_smem(source, xs.at[stage], filled.at[stage])
@@ -148,7 +183,7 @@ def _with_wgmma(work: _Work, xs: Any, words: Any, filled: Any, emptied: Any) -> 
             plgpu.wgmma_wait(1)  # the next weights are expanded meanwhile
         plgpu.wgmma_wait(0)
 
-        @pl.when(step + plan.stages < work.last)
+        @pl.when(step + stages < end)
         def _() -> None:
             plgpu.commit_smem()  # orders the loads above before TMA's writes
             plgpu.barrier_arrive(emptied.at[stage])
@@ -156,7 +191,7 @@ def _with_wgmma(work: _Work, xs: Any, words: Any, filled: Any, emptied: Any) -> 
             @pl.when(warpgroup == 0)
             def _() -> None:
                 plgpu.barrier_wait(emptied.at[stage])
-                fetch(step + plan.stages)
+                fetch(step + stages)
 
     def sum_of_steps(first: Any, last: Any) -> jax.Array:
         def accumulate(sums: Any) -> jax.Array:
@@ -167,7 +202,7 @@ def _with_wgmma(work: _Work, xs: Any, words: Any, filled: Any, emptied: Any) -> 
 
     @pl.when(warpgroup == 0)
     def _() -> None:
-        pl.loop(work.first, jnp.minimum(work.first + plan.stages, work.last))(fetch)
+        pl.loop(start, jnp.minimum(start + stages, end))(fetch)
 
     return sum_of_steps
 
@@ -175,7 +210,7 @@ def _with_wgmma(work: _Work, xs: Any, words: Any, filled: Any, emptied: Any) -> 
 def _with_mma(work: _Work) -> SumOfSteps:
     """Loads go straight to registers: Pallas has no asynchronous copy that works on all of these cards."""
     plan, dtype = work.plan, work.registers.dtype
-    tile = work.matrix.at[work.tile + jax.lax.axis_index("warpgroup")]
+    tile = work.matrix.at[work.own_tile]
 
     def multiply(step: Any, sums: jax.Array) -> jax.Array:
         words = tile.at[pl.ds(step * plan.words, plan.words)]

@@ -1,6 +1,6 @@
 """The few instructions that Pallas's interpreter lacks, each with a twin in JAX that runs there instead.
 
-Words are uint32[4, 64]: a word for each of the 4 threads that share each of a tile's 64 rows.
+Words come as uint32[4, 64]: one for each of the 4 threads that share each of a tile's 64 rows.
 """
 
 import dataclasses
@@ -40,13 +40,22 @@ class Registers:
         """`a * b + c` on both halves."""
         if self.interpret:
             return _fma(self.dtype, *map(jnp.uint32, (a, b, c)))
-        return _instruction(f"fma.rn.{'f16x2' if self.dtype == jnp.float16 else 'bf16x2'}", a, b, c)
+        return _instruction(
+            f"fma.rn.{'f16' if self.dtype == jnp.float16 else 'bf16'}x2 $0, $1, $2, $3;", a, b, c
+        )
 
     def permute(self, low: Word, high: Word, selector: Word) -> jax.Array:
         """Four of the eight bytes, as named by the selector's four lowest nibbles."""
         if self.interpret:
             return _permute(*map(jnp.uint32, (low, high, selector)))
-        return _instruction("prmt.b32", low, high, selector)
+        return _instruction("prmt.b32 $0, $1, $2, $3;", low, high, selector)
+
+    def twice(self, word: jax.Array, half: int) -> jax.Array:
+        """One half of a word in both. Written as moves, it costs nothing: `fma` can select halves."""
+        if self.interpret:
+            return (word >> 16 * half & 0xFFFF) * 0x10001
+        moves = f"mov.b32 {{h0, h1}}, $1; mov.b32 $0, {{h{half}, h{half}}};"
+        return _instruction(f"{{ .reg .b16 h0, h1; {moves} }}", word)
 
     def mma(self, sums: jax.Array, a: jax.Array, b: jax.Array) -> jax.Array:
         if self.interpret:
@@ -63,8 +72,13 @@ class Registers:
             arg_types=(WORDS,) * len(pairs), return_type=plgpu.ShapeDtypeStruct(shape, self.dtype, layout)
         )
         def rename(_: Any, *arrays: Any) -> Any:
-            target, halves = layout.to_mgpu(), ir.VectorType.get((2,), mgpu.utils.dtype_to_ir_type(self.dtype))
-            registers = [mgpu.utils.bitcast(word, halves) for array in arrays for word in array.registers.flat]
+            target, halves = (
+                layout.to_mgpu(),
+                ir.VectorType.get((2,), mgpu.utils.dtype_to_ir_type(self.dtype)),
+            )
+            registers = [
+                mgpu.utils.bitcast(word, halves) for array in arrays for word in array.registers.flat
+            ]
             return _array(registers, target, shape, None)
 
         return rename(*pairs)
@@ -75,7 +89,7 @@ def _array(registers: list[Any], layout: Any, shape: tuple[int, int], is_signed:
     return mgpu.FragmentedArray(_registers=arranged, _layout=layout, _is_signed=is_signed)
 
 
-def _instruction(name: str, *operands: Word) -> jax.Array:
+def _instruction(ptx: str, *operands: Word) -> jax.Array:
     arrays = [operand for operand in operands if not isinstance(operand, int)]
 
     @plgpu.inline_mgpu(
@@ -85,8 +99,10 @@ def _instruction(name: str, *operands: Word) -> jax.Array:
         i32, results = ir.IntegerType.get_signless(32), []
         for registers in zip(*(array.registers.flat for array in arrays), strict=True):
             words = (mgpu.utils.bitcast(register, i32) for register in registers)
-            inputs = [mgpu.c(operand, i32) if isinstance(operand, int) else next(words) for operand in operands]
-            result = llvm.inline_asm(i32, inputs, f"{name} $0, $1, $2, $3;", "=r,r,r,r")
+            inputs = [
+                mgpu.c(operand, i32) if isinstance(operand, int) else next(words) for operand in operands
+            ]
+            result = llvm.inline_asm(i32, inputs, ptx, "=r" + ",r" * len(inputs))
             results.append(mgpu.utils.bitcast(result, registers[0].type))
         return _array(results, arrays[0].layout, SHAPE, False)
 

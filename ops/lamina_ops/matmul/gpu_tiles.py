@@ -2,13 +2,16 @@
 
 import dataclasses
 import math
+from collections.abc import Sequence
 
 from lamina_ops.backend import Backend
 from lamina_ops.matmul.gpu_registers import TILE
 from lamina_ops.quant.formats import Format
+from lamina_ops.quant.matrix import QuantizedMatrix
 
 PADDED_TILE = TILE + 8  # in shared memory, so that consecutive words of 8 rows lie in different banks
-SHARED_BYTES = 224 * 1024  # of Hopper's 227 KiB; barriers and alignment take some
+SHARED_BYTES = 220 * 1024  # of Hopper's 228 KiB; barriers and the driver take some of each block's
+MULTIPROCESSORS = 132
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,14 +41,14 @@ def candidate_tiles(backend: Backend, format: Format, rows: int) -> list[Tiles]:
     if rows > 64:
         changes += [{"rows": chosen.rows // 2}, {"apart": not chosen.apart}]
     if backend.implementation == "gpu-wgmma":
-        changes += [{"warpgroups": 3 - chosen.warpgroups}]
-        changes += [{"stages": 2}, {"stages": 6}] if rows <= 64 else []
+        changes += [{"warpgroups": count} for count in (1, 2, 4) if count != chosen.warpgroups]
+        changes += [{"stages": 2}, {"stages": 8}] if rows <= 64 else []
     return [dataclasses.replace(chosen, **change) for change in changes]  # type: ignore[arg-type]
 
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
-    """Tiles, fitted to a matrix of `outputs` tiles by `length` of its format's blocks."""
+    """The tiles of a matrix of `outputs` tiles by `length` of its format's blocks."""
 
     tiles: Tiles
     format: Format
@@ -91,10 +94,33 @@ class Plan:
         return self.splits if self.tiles.apart else 1
 
     @property
-    def warpgroups(self) -> int:
-        return math.gcd(self.tiles.warpgroups, self.outputs)
+    def blocks(self) -> int:
+        """Of threads, for each tile of rows."""
+        return self.parts * self.outputs // self.tiles.warpgroups
 
     @property
-    def stages(self) -> int:
-        size = 2 * self.tiles.rows * self.columns + 4 * self.warpgroups * self.copied_words * PADDED_TILE
-        return min(self.tiles.stages, SHARED_BYTES // size, self.split_steps if self.parts > 1 else self.steps)
+    def stage_bytes(self) -> int:
+        return (
+            2 * self.tiles.rows * self.columns + 4 * self.tiles.warpgroups * self.copied_words * PADDED_TILE
+        )
+
+    def replace(self, **tiles: int) -> "Plan":
+        return dataclasses.replace(self, tiles=dataclasses.replace(self.tiles, **tiles))
+
+
+def fit(tiles: Tiles, matrices: Sequence[QuantizedMatrix]) -> list[Plan]:
+    """Plans for matrices that share a launch, with no more warpgroups or stages than there is room for."""
+    plans = [Plan(tiles, matrix.format, *matrix.words.shape[-4:-2]) for matrix in matrices]
+    # Four warpgroups get 128 registers a thread, which a second set of wide sums would overflow.
+    crowded = any(
+        2 * plan.stage_bytes > SHARED_BYTES or (tiles.rows > 64 and plan.parts < plan.splits)
+        for plan in plans
+    )
+    warpgroups = math.gcd(tiles.warpgroups, 2 if crowded else 0, *(plan.outputs for plan in plans))
+    plans = [plan.replace(warpgroups=warpgroups) for plan in plans]
+    # With few rows, all blocks should run at once: a second wave would be too thin to keep memory busy.
+    together = (
+        min(4, math.ceil(sum(plan.blocks for plan in plans) / MULTIPROCESSORS)) if tiles.rows <= 64 else 1
+    )
+    room = SHARED_BYTES // together
+    return [plan.replace(stages=min(tiles.stages, max(2, room // plan.stage_bytes))) for plan in plans]

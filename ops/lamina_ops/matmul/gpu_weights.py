@@ -17,16 +17,15 @@ from lamina_ops.matmul.gpu_registers import SHAPE, THREADS, WORDS, Registers, pl
 from lamina_ops.quant.formats import Bits, Floats, Format, Integers, Quad
 
 RUN = 4 * THREADS
-SIGNS = 0x80008000
+SIGNS = 0x80008000  # also two negative zeros, with which an fma is a plain product
 
 Pairs = list[jax.Array]
 
 
 def can_expand(format: Format) -> bool:
+    """All but F32, which is better left unrounded, and NVFP4, whose quads lie unevenly."""
     if not format.codes:
         return format.columns == RUN
-    if format.scales.kind not in ("f16", "half-e8m0"):
-        return False
     quads = format.codes.quads
     runs = (quads[first : first + THREADS] for first in range(0, len(quads), THREADS))
     return all(_stride(parts) in ((1, 0), (0, 1)) for run in runs for parts in zip(*run, strict=True))
@@ -83,17 +82,18 @@ class Block:
         first, position = quads[0][0], 0
         if field.table:
             sources, byte = self._looked_up(first.word), first.shift // 4
-            selections = [(source, 0x4240 + 0x0101 * byte) for source in sources]
+            selections = [(source, 0x0604 + 0x0101 * byte) for source in sources]
         else:
             if len(quads[0]) == 1:  # a smaller exponent saves the shift
                 position = first.shift
             parts = (self._bits(parts, position) for parts in zip(*quads, strict=True))
             codes = functools.reduce(operator.or_, parts)
-            selections = [(codes, 0x4140), (codes, 0x4342)]
+            selections = [(codes, 0x0504), (codes, 0x0706)]
         registers = self.registers
         base = 2.0 ** (jnp.finfo(registers.dtype).nmant - position)
         exponent, one, bias = registers.pair(base) >> 8 & 255, registers.pair(1), min(field.levels) - base
-        floats = (registers.permute(source, exponent, selector) for source, selector in selections)
+        # With the constant first, ptxas keeps it in a register and does not reload the selectors.
+        floats = (registers.permute(exponent, source, selector) for source, selector in selections)
         return [registers.fma(pair, one, registers.pair(bias)) for pair in floats]
 
     def _bits(self, parts: tuple[Bits, ...], position: int) -> jax.Array:
@@ -106,7 +106,7 @@ class Block:
         return word & np.uint32(bits.mask)
 
     def _look_up(self, index: int) -> Pairs:
-        """A byte for each of a word's 8 nibbles: its level less the lowest. A permutation reaches 8 levels."""
+        """A byte for each of a word's 8 nibbles: its level less the lowest. One `permute` reaches 8."""
         assert self.format.codes
         levels, word, permute = self.format.codes.levels, self._word(index, True), self.registers.permute
         table = (np.array(levels) - min(levels)).astype(np.uint8).view("<u4").tolist()
@@ -119,11 +119,14 @@ class Block:
     def _spread(self, floats: Floats, integers: Integers | None, group: int) -> jax.Array:
         """A group's scale, or its minimum negated, in both halves."""
         if not integers:
-            return self._float(floats, group)
-        return self._half(self._group_pairs(floats, integers, group // 4)[group // 2 % 2], group % 2)
-
-    def _half(self, word: jax.Array, index: int) -> jax.Array:
-        return self.registers.permute(word, 0, 0x3232 if index else 0x1010)
+            return self._float(floats, group * self.format.group * floats.count // self.format.columns)
+        if floats.kind == "f32":  # alone, it might be too small for float16
+            (bits,) = integers.quads[group // 4]
+            integer = (self._word(bits.word, False) >> 8 * (group % 4) & 255).astype(jnp.float32)
+            scale = integer * self._word(floats.locate(0)[0], False).view(jnp.float32)
+            return self.registers.twice(scale.astype(jnp.float16).view(jnp.uint16).astype(jnp.uint32), 0)
+        pairs = self._group_pairs(floats, integers, group // 4)
+        return self.registers.twice(pairs[group // 2 % 2], group % 2)
 
     def _times_float(self, floats: Floats, integers: Integers, quad: int) -> Pairs:
         levels = self._levels(integers, integers.quads[quad : quad + 1])
@@ -134,5 +137,5 @@ class Block:
         word = self._word(at, False)
         if floats.kind == "half-e8m0":
             return (jnp.maximum(word >> shift & 255, 1) - 1) * 0x00800080
-        half = self._half(word, shift // 16)
-        return half ^ np.uint32(SIGNS) if floats is self.format.minimums else half
+        signed = word ^ np.uint32(SIGNS) if floats is self.format.minimums else word
+        return self.registers.twice(signed, shift // 16)
