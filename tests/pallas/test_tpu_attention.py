@@ -88,6 +88,17 @@ def test_a_batch_of_padding_alone_runs():
     assert not np.any(out)
 
 
+def test_vmap():
+    case = Case(2, 1, lengths=(5,))
+    (q, k, v), pages = case.sequences()[0], case.empty_pages(INTERPRETED)
+    placement = ops.Placement(np.zeros(5, int), np.arange(5), np.zeros((1, 1), int))
+
+    def attend(q):
+        return ops.paged_attention(q, k, v, pages, placement, INTERPRETED, 1.0)[0]
+
+    np.testing.assert_array_equal(jax.vmap(attend)(np.stack([q, -q]))[1], attend(-q))
+
+
 def test_float16_pages_are_left_to_xla():
     assert attention_implementation(4, abstract_pages(1, 1, 128, 128, type="f16"), LOWERED) == "xla"
 

@@ -5,6 +5,7 @@ A line is one query head of one row. The lines that share a key head are multipl
 """
 
 import dataclasses
+import functools
 import math
 from typing import Any
 
@@ -69,6 +70,19 @@ def attend(
     scoring: Scoring,
 ) -> jax.Array:
     """Attention over pages that are already written."""
+    # Pallas's own rule for vmap adds an axis to the grid, which its interpreter cannot run.
+    one_by_one = jax.custom_batching.sequential_vmap(functools.partial(_attend, backend, scoring))
+    return one_by_one(q, pages, sight, sinks)
+
+
+def _attend(
+    backend: Backend,
+    scoring: Scoring,
+    q: jax.Array,
+    pages: KeyValuePages,
+    sight: Sight,
+    sinks: jax.Array | None,
+) -> jax.Array:
     (rows, heads, key_size), kv_heads = q.shape, len(pages.keys.data)
     blocks = Blocks.choose(rows, heads // kv_heads, pages)
     padding, key_width, value_width = -rows % blocks.rows, _width(pages.keys), _width(pages.values)
