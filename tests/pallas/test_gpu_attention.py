@@ -40,8 +40,8 @@ def run(name, case, steps, size):
 
 
 def assert_matches_the_definition(case, results):
-    # Queries, weights and expanded keys and values are each rounded once, by half an epsilon at most.
-    # That is two epsilons of a value, and the values' deviation is 1: allow for two deviations.
+    # Queries, weights, keys and values each take a rounding of half an epsilon. That is two epsilons of a
+    # value, and the values' deviation is 1: allow for two deviations.
     bound = 4 * float(jnp.finfo(jnp.bfloat16 if case.type == "bf16" else jnp.float16).eps)
     for result, expected in zip(results, case.expected(ops.Backend()), strict=True):
         np.testing.assert_allclose(result, expected, rtol=0, atol=bound)
@@ -72,6 +72,21 @@ def test_same_bits_whole_and_split(name, window, monkeypatch):
     decodes = [[(0, 324 + step), (1, step)] for step in range(6)]
     for result, expected in zip(run(name, case, chunks + decodes, 256), whole, strict=True):
         np.testing.assert_array_equal(result, expected)
+
+
+@interpreted
+def test_rows_in_any_order():
+    """Sequences alternate, and then one's rows skip slots that nothing has written."""
+    case = Case(2, 1, lengths=(9, 4), window=1)
+    rows = [(0, 7), (1, 3), (0, 8), (1, 2), (0, 0), (0, 2), (0, 4), (1, 1), (1, 0)]
+    steps = [rows, [row for row in case.rows if row not in rows]]
+    assert_matches_the_definition(case, run("gpu-wgmma", case, steps, 16))
+
+
+@interpreted
+def test_passes_the_check_made_on_a_device():
+    backend = ops.Backend("gpu-wgmma", device=jax.devices()[0], interpret=True)
+    assert attention_implementation(8, Case().empty_pages(backend), backend, 30.0, True) == "gpu-wgmma"
 
 
 @interpreted

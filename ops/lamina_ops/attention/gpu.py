@@ -41,9 +41,10 @@ def attend(
 ) -> jax.Array:
     """Attention over pages that are already written."""
     rows, heads, _ = q.shape
-    group, split = heads // len(pages.keys.data), rows * heads <= MAX_SPLIT_QUERIES
-    plan = Plan.of(backend, group, pages, split)
-    parts, work = len(_part_starts(sight)) if split else 1, _work(plan, sight, split)
+    group = heads // len(pages.keys.data)
+    parts = len(_part_starts(sight)) if rows * heads <= MAX_SPLIT_QUERIES else 1
+    plan = Plan.of(backend, group, pages, split=parts > 1)
+    work = _work(plan, sight, split=parts > 1)
     soft_cap = scoring.soft_cap and scoring.soft_cap * LOG2_E
     queries = _packed(plan, q * (scoring.scale * LOG2_E))
     sums = gpu_kernel.run(plan, soft_cap, parts, queries, pages, work)

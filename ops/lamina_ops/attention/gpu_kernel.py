@@ -45,7 +45,7 @@ class Sums(NamedTuple):
 
 def power_of_two(exponent: jax.Array) -> jax.Array:
     """Exact for whole numbers up to 0, which `exp2` need not be."""
-    return lax.bitcast_convert_type(jnp.maximum(exponent, -127).astype(jnp.int32) + 127 << 23, jnp.float32)
+    return lax.bitcast_convert_type((jnp.maximum(exponent, -127).astype(jnp.int32) + 127) << 23, jnp.float32)
 
 
 def run(
@@ -151,7 +151,7 @@ class _Block:
         start, count = tiles.start[tile] * plan.heads, tiles.count[tile] * plan.heads
         first, last = (load(bounds.at[pl.ds(start, TILE)], COLUMN) for bounds in (work.first, work.last))
         all_see_from, all_see_to = work.first[start + count - 1], work.last[start]
-        store(q, load(self.q.at[query_chunk, pl.ds(start, TILE)], registers.coalesced(plan.dtype)))
+        registers.copy(self.q.at[query_chunk, pl.ds(start, TILE)], q)
         registers.fence(plan)
 
         def add_page(page: jax.Array, sums: Sums) -> Sums:

@@ -20,7 +20,7 @@ def part_start(part: Any) -> Any:
 
     A deep decode then has about as many parts to merge as pages to walk in each.
     """
-    return part * (part + 3) >> 1
+    return (part * (part + 3)) >> 1
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,15 +44,14 @@ class Plan:
         # A block that merges parts has two accumulators, and mma needs registers for its operands too.
         key_width, value_width = keys.padded_size, 128 if hopper or split else TILE
         if values.data.shape[-1] % value_width and values.padded_size != value_width:
-            value_width = TILE
+            value_width = TILE  # a chunk must come from one run of bytes
         head_chunks = math.ceil(group / TILE)
         heads = math.ceil(group / head_chunks)
         heads += heads % (128 // value_width)  # 128 threads share the store of a token's results
 
         fixed = 2 * TILE * key_width  # the queries
-        stage = (
-            TILE * keys.data.dtype.itemsize * (keys.data.shape[-1] + min(value_width, values.data.shape[-1]))
-        )
+        stored = keys.data.shape[-1] + min(value_width, values.data.shape[-1])
+        stage = TILE * stored * keys.data.dtype.itemsize
         if keys.scales is not None:
             fixed += 2 * TILE * (key_width + value_width)  # a page of each, expanded
             stage += 4 * TILE * (key_width + values.padded_size) // GROUP

@@ -1,5 +1,7 @@
 """Tiles in registers: their layouts, their loads and stores, and their products on the tensor cores."""
 
+import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -20,14 +22,6 @@ def swizzled(shape: tuple[int, ...], dtype: Any) -> Any:
     return plgpu.SMEM(shape, dtype, transforms=(plgpu.TilingTransform((8, TILE)), line))
 
 
-def coalesced(dtype: Any) -> Any:
-    """The layout in which neighbouring threads hold neighbouring runs of 16 bytes."""
-    run = 16 // jnp.dtype(dtype).itemsize
-    rows = 32 * run // TILE  # of a warp
-    tiling = plgpu.Tiling(((4 * rows, TILE), (rows, TILE), (run,)))
-    return plgpu.Layout.TILED(tiling, warp_dims=(-5,), lane_dims=(-3, -2), vector_dim=-1)
-
-
 def load(ref: Any, layout: Any = MATRIX) -> jax.Array:
     return plgpu.load(ref, layout=layout, optimized=False)
 
@@ -38,6 +32,23 @@ def store(ref: Any, value: jax.Array) -> None:
         plgpu.store(ref, value, optimized=False)
     else:
         ref[...] = value
+
+
+def by_columns(width: int, action: Callable[[Any], None]) -> None:
+    """A loop over slices of columns. A wide matrix in one piece would spill its numbers or its addresses."""
+    step = math.gcd(width, 2 * TILE)
+    pl.loop(0, width // step)(lambda index: action(pl.ds(index * step, step)))
+
+
+def copy(source: Any, target: Any) -> None:
+    """Through registers, with neighbouring threads holding neighbouring runs of 16 bytes."""
+    run = 16 // source.dtype.itemsize
+    rows = 32 * run // TILE  # of a warp
+    tiling = plgpu.Tiling(((4 * rows, TILE), (rows, TILE), (run,)))
+    layout = plgpu.Layout.TILED(tiling, warp_dims=(-5,), lane_dims=(-3, -2), vector_dim=-1)
+    by_columns(
+        source.shape[1], lambda columns: store(target.at[:, columns], load(source.at[:, columns], layout))
+    )
 
 
 def fence(plan: Plan) -> None:
@@ -62,7 +73,10 @@ def dot_products(plan: Plan, queries: Any, keys: Any) -> jax.Array:
     """`queries @ keys.T`, from shared memory."""
 
     def with_wgmma(sums: Any) -> jax.Array:
-        plgpu.wgmma(sums, queries, keys.transpose((1, 0)))
+        def add(columns: Any) -> None:
+            plgpu.wgmma(sums, queries.at[:, columns], keys.at[:, columns].transpose((1, 0)))
+
+        by_columns(plan.key_width, add)
         return sums[...]
 
     def add_block(block: jax.Array, sums: jax.Array) -> jax.Array:

@@ -8,17 +8,7 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 
 from lamina_ops.attention.gpu_plan import TILE, Plan
-from lamina_ops.attention.gpu_registers import (
-    COLUMN,
-    across,
-    coalesced,
-    fence,
-    indices,
-    load,
-    plgpu,
-    store,
-    swizzled,
-)
+from lamina_ops.attention.gpu_registers import COLUMN, across, copy, fence, indices, load, plgpu, swizzled
 from lamina_ops.attention.pages import GROUP, Pool
 
 Range = tuple[jax.Array, jax.Array]  # the first and last slot, counted from a page's start
@@ -63,7 +53,7 @@ class Stream:
             elif ring is self.scales:
                 ring[stage] = source[...]
             else:  # Pallas has no asynchronous copy that works on all other cards
-                store(ring.at[stage], load(source, coalesced(ring.dtype)))
+                copy(source, ring.at[stage])
 
     def take(self, stage: jax.Array, seen: Range | None = None) -> Any:
         """A page as 16-bit floats. Slots outside `seen` become zeros, as zero times NaN is NaN."""
@@ -98,15 +88,15 @@ class Stream:
         group = jax.lax.div(in_vector, GROUP)
         columns = [load(self.scales.at[stage, group + i], COLUMN) for i in range(TILE // GROUP)]
         scales = jnp.concatenate([across(x.astype(jnp.float16), GROUP) for x in columns], axis=1)
-        self.expanded[:, pl.ds(column, TILE)] = codes * (
-            scales if seen is None else _zero_unseen(scales, seen)
-        )
+        scales = scales if seen is None else _zero_unseen(scales, seen)
+        self.expanded[:, pl.ds(column, TILE)] = codes * scales
 
 
 def _low_bits_as_float(packed: jax.Array, bits: int) -> jax.Array:
     """Signed codes, by way of the last bits of 1024.0: a conversion would take several times as long."""
-    sign = 1 << bits - 1
-    return jax.lax.bitcast_convert_type(packed & 2 * sign - 1 ^ (0x6400 | sign), jnp.float16) - (1024 + sign)
+    sign = 2 ** (bits - 1)
+    biased = (packed & (2**bits - 1)) ^ (0x6400 | sign)
+    return jax.lax.bitcast_convert_type(biased, jnp.float16) - (1024 + sign)
 
 
 def _zero_unseen(block: jax.Array, seen: Range) -> jax.Array:
