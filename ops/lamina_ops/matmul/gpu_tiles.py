@@ -3,6 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Sequence
+from typing import Any
 
 from lamina_ops.backend import Backend
 from lamina_ops.matmul.gpu_registers import TILE
@@ -37,13 +38,13 @@ def choose_tiles(backend: Backend, format: Format, rows: int) -> Tiles:
 def candidate_tiles(backend: Backend, format: Format, rows: int) -> list[Tiles]:
     """The chosen tiles, then some that are worth timing beside them."""
     chosen = choose_tiles(backend, format, rows)
-    changes: list[dict[str, int]] = [{}, {"blocks": chosen.blocks // 2}, {"blocks": chosen.blocks * 2}]
+    changes: list[dict[str, Any]] = [{}, {"blocks": chosen.blocks // 2}, {"blocks": chosen.blocks * 2}]
     if rows > 64:
         changes += [{"rows": chosen.rows // 2}, {"apart": not chosen.apart}]
     if backend.implementation == "gpu-wgmma":
         changes += [{"warpgroups": count} for count in (1, 2, 4) if count != chosen.warpgroups]
         changes += [{"stages": 2}, {"stages": 8}] if rows <= 64 else []
-    return [dataclasses.replace(chosen, **change) for change in changes]  # type: ignore[arg-type]
+    return [dataclasses.replace(chosen, **change) for change in changes]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -104,7 +105,7 @@ class Plan:
             2 * self.tiles.rows * self.columns + 4 * self.tiles.warpgroups * self.copied_words * PADDED_TILE
         )
 
-    def replace(self, **tiles: int) -> "Plan":
+    def replace(self, **tiles: Any) -> "Plan":
         return dataclasses.replace(self, tiles=dataclasses.replace(self.tiles, **tiles))
 
 
