@@ -3,6 +3,8 @@
 import os
 from typing import Any
 
+import jax
+
 from lamina.models.decoder import Cache, Decoder
 from lamina.runtime.batch import MicroBatch, Run
 from lamina.runtime.sampling import Sampling, request_key, sample
@@ -26,4 +28,5 @@ __all__ = [
 
 def load_model(source: str | os.PathLike[str], **options: Any) -> Decoder:
     """The weights alone, with no tokenizer, cache or scheduler. It takes the arguments of `lamina.load`."""
-    return Setup.open(source, options).load_weights()
+    with jax.set_mesh(None):
+        return Setup.open(source, options).load_weights()

@@ -6,6 +6,7 @@ import weakref
 from collections.abc import Generator, Iterable, Sequence
 from typing import Any, Self
 
+import jax
 import numpy as np
 
 from lamina.errors import LaminaError
@@ -23,7 +24,8 @@ Prompt = str | Sequence[int] | np.ndarray
 
 def load(source: str | os.PathLike[str], **options: Any) -> "LLM":
     """Load a GGUF file, `org/repo:Q4_K_M`, or a safetensors folder or repo. See `LoadOptions`."""
-    return LLM(Setup.open(source, options))
+    with jax.set_mesh(None):  # a mesh that the caller has set is not this model's
+        return LLM(Setup.open(source, options))
 
 
 class LLM:

@@ -12,13 +12,16 @@ CHECKSUM_BYTES = hashlib.sha256().digest_size
 
 
 def folder() -> Path:
-    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "lamina"
-    return Path(os.environ.get("LAMINA_CACHE_DIR") or default)
+    home = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
+    return Path(os.environ.get("LAMINA_CACHE_DIR") or f"{home}/lamina").expanduser()
 
 
 def cached(kind: str, key: str, build: Callable[[], bytes]) -> bytes:
     """The bytes stored under `key`, from `build` if there are none."""
-    path = folder() / kind / hashlib.sha256(key.encode()).hexdigest()
+    try:
+        path = folder() / kind / hashlib.sha256(key.encode()).hexdigest()
+    except RuntimeError:  # the user has no home
+        return build()
     with contextlib.suppress(OSError):
         stored = path.read_bytes()
         if stored[:CHECKSUM_BYTES] == hashlib.sha256(stored[CHECKSUM_BYTES:]).digest():

@@ -23,24 +23,31 @@ def kernels(op: str, backend: Backend) -> Any:
 
 
 @functools.cache
-def if_it_agrees(backend: Backend, op: str, trial: Trial, *case: Any) -> str:
-    """The back end's implementation if each pair from `trial(backend, *case)` agrees, and otherwise "xla"."""
+def if_it_agrees(backend: Backend, op: str, trial: Trial, case: tuple[Any, ...], *variant: Any) -> str:
+    """The back end's implementation if its kernel supports `case` and passes the trial, and otherwise "xla".
 
-    def run() -> None:
+    `trial(backend, *case, *variant)` gives pairs of the kernel's result and the reference's.
+    """
+
+    def check() -> str:
+        if not kernels(op, backend).supports(backend, *case):
+            return "xla"
         with jax.default_device(backend.device):
-            for result, expected in trial(backend, *case):
-                error, size = (np.sqrt(np.mean(np.square(x), axis=-1)) for x in (result - expected, expected))
+            # With no device, the program is only being lowered or interpreted.
+            for result, expected in trial(backend, *case, *variant) if backend.device else ():
+                error, size = (np.linalg.norm(x, axis=-1) for x in (result - expected, expected))
                 if not np.all(error <= TOLERANCE * size):
                     raise ArithmeticError(f"it differs from the reference by {np.max(error / size):.0%}")
-
-    if backend.device is None:  # only lowering, for a device that is not here
         return backend.implementation
+
+    if not backend.uses_pallas:
+        return "xla"
     with ThreadPoolExecutor(1) as outside_the_trace:
-        if (fault := outside_the_trace.submit(run).exception()) is None:
-            return backend.implementation
-    cause = f"{type(fault).__name__}: {str(fault)[:300]}"
-    message = (
-        f"the {backend.implementation} {op} kernel for {case} failed its check, so plain XLA runs instead"
+        checked = outside_the_trace.submit(check)
+    if (fault := checked.exception()) is None:
+        return checked.result()
+    kernel, cause = f"{backend.implementation} {op} kernel", f"{type(fault).__name__}: {str(fault)[:300]}"
+    warnings.warn(
+        f"the {kernel} for {case} failed its check, so XLA runs instead ({cause})", RuntimeWarning, 2
     )
-    warnings.warn(f"{message} ({cause})", RuntimeWarning, stacklevel=2)
     return "xla"

@@ -160,3 +160,13 @@ def test_the_disk_cache_rebuilds_what_is_damaged_and_does_without_a_folder(tmp_p
     assert disk_cache.cached("kind", "key", lambda: b"third") == b"third"
     monkeypatch.setenv("LAMINA_CACHE_DIR", str(entry))
     assert disk_cache.cached("kind", "key", lambda: b"fourth") == b"fourth"
+
+
+def test_queries_that_would_overflow_the_stack_get_the_xla_form():
+    backend, q, k = ops.Backend.choose(), np.ones((1, 65536, 2)), np.ones((1, 1, 2))
+    pages, placement = (
+        ops.KeyValuePages.empty(1, 1, 2, 2, backend),
+        ops.Placement(*np.zeros((2, 1)), np.zeros((1, 1))),
+    )
+    assert ops.attention_implementation(65536, pages, backend) == "xla"
+    np.testing.assert_array_equal(ops.paged_attention(q, k, k, pages, placement, backend, 1.0)[0], q)

@@ -2,7 +2,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from scipy import special
 
 import lamina_ops as ops
 
@@ -31,7 +30,7 @@ def test_rms_norm(backend, width):
 def test_swiglu(backend):
     gate, up = 5 * normal(33, 100), normal(33, 100, seed=1)
     gate[0, :4] = [-1e4, -90, 90, 1e4]
-    expected = gate * special.expit(gate.astype(float)) * up
+    expected = gate * np.exp(-np.logaddexp(0, -gate.astype(float))) * up
     check(lambda *x: ops.swiglu(*x, backend), expected, gate, up, rtol=3e-6, atol=1e-30)
 
 
@@ -49,7 +48,7 @@ def test_softmax_summary(backend):
     logits = 4 * normal(9, 5003)
     logits[0, [70, 3, 4999]], logits[1, :4000] = 50, -np.inf
     check(lambda x: ops.softmax_summary(x, backend)[0], logits.argmax(axis=1), logits)
-    expected = special.logsumexp(logits.astype(float), axis=1)
+    expected = np.logaddexp.reduce(logits.astype(float), axis=1)
     check(lambda x: ops.softmax_summary(x, backend)[1], expected, logits, rtol=1e-6)
     logits[0, 4000], logits[1, 9], logits[2] = np.nan, np.inf, -np.inf
     assert list(np.isnan(ops.softmax_summary(logits, backend)[1])) == [True] * 3 + [False] * 6

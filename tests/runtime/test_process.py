@@ -170,3 +170,15 @@ def test_the_disk_cache(path, tmp_path):
 def test_a_clean_exit_with_the_model_open(path, ending):
     code = f"import sys, lamina; llm = lamina.load(sys.argv[1]); {ending}; print('end')"
     assert run_python(code, path) == "end"
+
+
+def test_jax_s_own_cache_and_mesh_do_no_harm(path, tmp_path):
+    code = """
+        import sys, jax, lamina
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+        jax.set_mesh(jax.make_mesh((2,), ("mine",)))
+        print(lamina.load(sys.argv[1]).generate("hi", max_tokens=1, temperature=0).token_ids)
+    """
+    shared = {"JAX_COMPILATION_CACHE_DIR": tmp_path / "jax", "JAX_NUM_CPU_DEVICES": 2}
+    first, second = (run_python(code, path, LAMINA_CACHE_DIR=tmp_path / name, **shared) for name in "ab")
+    assert first == second != ""

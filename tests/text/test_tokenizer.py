@@ -80,6 +80,11 @@ def test_spm_puts_a_space_before_each_run_of_text():
     assert pieces(tokenizer, spm(add_space_prefix=False).encode("hi")) == ["<s>", "hi"]
 
 
+def test_spm_that_is_not_legacy_puts_a_space_only_before_the_first():
+    tokenizer = spm(extra={"tokenizer.lamina.space_after_control": False})
+    assert pieces(tokenizer, tokenizer.encode("hi</s>hi", special=True)) == ["<s>", " hi", "</s>", "hi"]
+
+
 def test_spm_without_bytes_falls_back_to_the_unknown_token():
     tokenizer = spm(tokens=["▁", "<s>", "</s>", "<unk>"], token_type=[1, 3, 3, 2], scores=[0.0] * 4)
     assert tokenizer.encode("é") == [BOS, 0, 3]

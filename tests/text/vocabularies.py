@@ -26,19 +26,21 @@ def bpe(joined=(), words=(), template=CHATML, **keys):
     return _build(dict.fromkeys(texts, TokenType.NORMAL), template, defaults | keys)
 
 
-def spm(template=CHATML, **keys):
+def spm(template=CHATML, extra=None, **keys):
     pieces = dict.fromkeys((f"<0x{byte:02X}>" for byte in range(256)), TokenType.BYTE)
     pieces |= dict.fromkeys(["▁", "h", "i", "hi", "▁hi"], TokenType.NORMAL)
-    return _build(pieces, template, {"model": "llama", "scores": [0.0] * (len(_ADDED) + len(pieces))} | keys)
+    return _build(
+        pieces, template, {"model": "llama", "scores": [0.0] * (len(_ADDED) + len(pieces))} | keys, extra
+    )
 
 
 def pieces(tokenizer, ids):
     return [tokenizer.piece(token) for token in ids]
 
 
-def _build(types, template, keys):
+def _build(types, template, keys, extra=None):
     types = _ADDED | types
     defaults = {"tokens": list(types), "token_type": [*map(int, types.values())]}
     keys = defaults | {"bos_token_id": BOS, "eos_token_id": EOS} | keys
     metadata = {f"tokenizer.ggml.{key}": value for key, value in keys.items() if value is not None}
-    return Tokenizer(metadata | {"tokenizer.chat_template": template}, "small.gguf")
+    return Tokenizer(metadata | {"tokenizer.chat_template": template} | (extra or {}), "small.gguf")

@@ -1,1 +1,1 @@
-"""Model families, as Flax NNX modules over `lamina_ops`."""
+"""Model families, as pytrees of layers over `lamina_ops`."""

@@ -6,13 +6,13 @@ from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
-from flax import nnx
 from jax.sharding import PartitionSpec as P
 from jaxtyping import Array, Float, Int
 
 import lamina_ops as ops
 from lamina.models.blueprint import Blueprint
 from lamina.models.layers import Attention, Hidden, Norm, Pass, Tap, no_tap
+from lamina.models.module import Module, find
 from lamina.models.rope import Rope
 from lamina.models.sharding import TENSOR, Cut, Sharding
 
@@ -32,8 +32,10 @@ class Block(Protocol):
         """The half that works on each token apart."""
 
 
-class Decoder(nnx.Module):
+class Decoder(Module):
     """The weights, as a pytree. Calling it is a plain forward pass over one sequence, with no cache."""
+
+    settings = ("vocabulary_size", "trained_context", "backend", "axis", "sharding")
 
     def __init__(self, blueprint: Blueprint, rope: Rope, blocks: Sequence[Block]) -> None:
         width, table = (
@@ -51,10 +53,10 @@ class Decoder(nnx.Module):
                 name, self.vocabulary_size, width, Cut.even(self.vocabulary_size, blueprint.shards)
             )
 
-        self.embedding = nnx.data(by_token("token_embd.weight"))
-        self.rope, self.blocks = rope, nnx.List(blocks)
+        self.embedding = by_token("token_embd.weight")
+        self.rope, self.blocks = rope, tuple(blocks)
         self.norm = Norm(blueprint, "output_norm", width)
-        self.output = nnx.data(by_token("output.weight") if blueprint.has("output.weight") else None)
+        self.output = by_token("output.weight") if blueprint.has("output.weight") else None
 
     def empty_cache(self, pages: int) -> Cache:
         """A pool of `pages` pages of `backend.page_size` tokens."""
@@ -75,9 +77,8 @@ class Decoder(nnx.Module):
 
     def implementations(self) -> dict[str, str]:
         """Which form runs the matmuls of each tensor type, and which the attention."""
-        leaves = jax.tree.leaves(self, is_leaf=lambda leaf: isinstance(leaf, ops.QuantizedMatrix))
-        matrices = {leaf.format.name: leaf for leaf in leaves if isinstance(leaf, ops.QuantizedMatrix)}
-        layers = [layer for _, layer in nnx.iter_modules(self) if isinstance(layer, Attention)]
+        matrices = {matrix.format.name: matrix for matrix in find(ops.QuantizedMatrix, self)}
+        layers = find(Attention, self)
         return {
             **{
                 f"{name} matmul": ops.matmul_implementation(m, self.backend)

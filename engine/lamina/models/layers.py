@@ -4,11 +4,11 @@ import dataclasses
 from collections.abc import Callable
 
 import jax
-from flax import nnx
 from jaxtyping import Array, Float, Int
 
 import lamina_ops as ops
 from lamina.models.blueprint import Blueprint
+from lamina.models.module import Module
 from lamina.models.rope import Rotation
 from lamina.models.sharding import Cut
 
@@ -32,20 +32,22 @@ class Pass:
     axis: str | None = None  # under `shard_map`, the mesh axis that splits the heads and the hidden units
 
 
-class Norm(nnx.Module):
+class Norm(Module):
+    settings = ("epsilon",)
+
     def __init__(self, blueprint: Blueprint, name: str, width: int) -> None:
-        self.weight = nnx.data(blueprint.vector(f"{name}.weight", width))
+        self.weight = blueprint.vector(f"{name}.weight", width)
         self.epsilon = blueprint.positive("attention.layer_norm_rms_epsilon")
 
     def __call__(self, x: Hidden, run: Pass) -> Hidden:
         return ops.rms_norm(x, self.weight, self.epsilon, run.backend, run.live)
 
 
-class Linear(nnx.Module):
+class Linear(Module):
     def __init__(self, blueprint: Blueprint, name: str, outputs: int, inputs: int, cut: Cut) -> None:
-        self.weight = nnx.data(blueprint.matrix(f"{name}.weight", outputs, inputs, cut))
+        self.weight = blueprint.matrix(f"{name}.weight", outputs, inputs, cut)
         bias, bias_cut = f"{name}.bias", cut if cut.axis == 0 else None
-        self.bias = nnx.data(blueprint.vector(bias, outputs, bias_cut) if blueprint.has(bias) else None)
+        self.bias = blueprint.vector(bias, outputs, bias_cut) if blueprint.has(bias) else None
 
     def biased(self, y: jax.Array) -> jax.Array:
         return y if self.bias is None else y + self.bias
@@ -65,8 +67,10 @@ def project(x: Hidden, linears: list[Linear], run: Pass) -> list[jax.Array]:
     return [linear.biased(product) for linear, product in zip(linears, products, strict=True)]
 
 
-class Attention(nnx.Module):
+class Attention(Module):
     """Causal attention with grouped queries."""
+
+    settings = ("name", "heads", "kv_heads", "head_size", "value_size", "window", "cache_group")
 
     def __init__(self, blueprint: Blueprint, name: str, width: int, head_size: int) -> None:
         heads = blueprint.count("attention.head_count")
@@ -125,7 +129,9 @@ class Attention(nnx.Module):
         return self.output.add_to(residual, mixed.reshape(len(x), -1), run), pages
 
 
-class GatedMlp(nnx.Module):
+class GatedMlp(Module):
+    settings = ("name",)
+
     def __init__(self, blueprint: Blueprint, name: str, width: int) -> None:
         hidden = blueprint.count("feed_forward_length")
         self.name = name

@@ -2,17 +2,18 @@
 
 from typing import Any
 
-from flax import nnx
-
 import lamina_ops as ops
 from lamina.models.blueprint import Blueprint
 from lamina.models.decoder import Decoder
 from lamina.models.layers import Attention, GatedMlp, Hidden, Norm, Pass
+from lamina.models.module import Module
 from lamina.models.rope import Rope
 from lamina.models.sharding import EXPERT
 
 
-class LlamaBlock(nnx.Module):
+class LlamaBlock(Module):
+    settings = ("name",)
+
     def __init__(self, blueprint: Blueprint, name: str, width: int, head_size: int) -> None:
         self.name = name
         self.attention_norm = Norm(blueprint, f"{name}.attn_norm", width)

@@ -6,15 +6,15 @@ import gguf
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import nnx
 from jaxtyping import Array, Float, Int
 
 from lamina.models.blueprint import Blueprint
+from lamina.models.module import Module
 
 Rotation = tuple[Float[Array, "tokens head_size"], Float[Array, "tokens head_size"]]
 
 
-class Rope(nnx.Module):
+class Rope(Module):
     """Rotates adjacent pairs of dimensions. Every kind of scaling is folded into the frequencies."""
 
     def __init__(self, blueprint: Blueprint, head_size: int) -> None:
@@ -51,8 +51,8 @@ class Rope(nnx.Module):
 
         still = (0, head_size - size)
         signed = np.stack([-frequencies, frequencies], axis=-1).ravel()
-        self.frequencies = nnx.data(np.pad(signed, still).astype(np.float32))
-        self.magnitudes = nnx.data(np.pad(np.full(size, magnitude, np.float32), still, constant_values=1))
+        self.frequencies = np.pad(signed, still).astype(np.float32)
+        self.magnitudes = np.pad(np.full(size, magnitude, np.float32), still, constant_values=1)
 
     def __call__(self, positions: Int[Array, "axes tokens"]) -> Rotation:
         """The cosines and sines that `lamina_ops.rotate` takes."""

@@ -12,15 +12,18 @@ from jax.experimental import multihost_utils
 
 from lamina.models.blueprint import Blueprint, byte_count
 from lamina.models.decoder import Decoder
+from lamina.models.module import find
 from lamina.models.sharding import spans_processes
 from lamina.options import LoadOptions
 from lamina.runtime.batch import bucket
+from lamina_ops import QuantizedMatrix, matmul_implementation
 
 DEFAULT_CONTEXT = 4096
 DEFAULT_CPU_CACHE_BYTES = 512 << 20
 # More tokens in a step would not be faster, and would hold running decodes up for longer.
 CPU_STEP_TOKENS, ACCELERATOR_STEP_TOKENS = 256, 2048
 STEP_OUTPUTS = 256
+EXPANDED_BYTES = 6  # for each weight of a matrix, while the XLA form multiplies by it
 HIDDEN_COPIES = 16  # a step's activations, as multiples of the model's width; the MLP's are most of them
 
 
@@ -46,6 +49,10 @@ class Budget:
         step_tokens = max(CPU_STEP_TOKENS if on_cpu else ACCELERATOR_STEP_TOKENS, step_outputs)
         hidden = HIDDEN_COPIES * step_tokens * model.embedding.shape[1]
         work_bytes = 4 * (hidden + 3 * step_outputs * model.vocabulary_size)  # two steps' logits, and a copy
+        expanded = [
+            m for m in find(QuantizedMatrix, model) if matmul_implementation(m, model.backend) == "xla"
+        ]
+        work_bytes += EXPANDED_BYTES * max((math.prod(matrix.shape) for matrix in expanded), default=0)
 
         free = min(map(free_bytes, devices)) // (len(devices) if on_cpu else 1)
         if spans_processes(blueprint.mesh):  # which must all build the same cache

@@ -76,8 +76,13 @@ class Programs:
         else:
             program = functools.partial(_unflattened, self._tree, program)
         lowered = jax.jit(program, donate_argnums=1).lower(*arguments)
-        if spans_processes(self.mesh):  # they may have to compile together
-            return lowered.compile()
+        # Processes may have to compile together. JAX saves no code for what it got from its own cache.
+        if not spans_processes(self.mesh) and not jax.config.values["jax_compilation_cache_dir"]:
+            with contextlib.suppress(RuntimeError, ValueError):  # not every device can save a program
+                return self._through_disk(lowered)
+        return lowered.compile()
+
+    def _through_disk(self, lowered: Any) -> Any:
         client, kind = self.devices[0].client, self.devices[0].device_kind
         toolchain = jax.__version__, jax.lib.__version__, client.platform_version, os.environ.get("XLA_FLAGS")
         key = f"{toolchain} {self.devices} {kind} {sorted(host_features())} {lowered.as_text()}"

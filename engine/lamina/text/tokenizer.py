@@ -26,6 +26,7 @@ class Tokenizer:
         self._vocabulary = vocabulary = Vocabulary(metadata, name)
         self._codec = codec = build_codec(vocabulary)
         self._add_bos = vocabulary.flag("add_bos_token", codec.add_bos and "bos" in vocabulary.roles)
+        self._space_after_control = metadata.get("tokenizer.lamina.space_after_control", True)
         self._template_source = metadata.get("tokenizer.chat_template")
 
         control = {vocabulary.tokens[token]: token for token in vocabulary.control_ids}
@@ -98,15 +99,16 @@ class Tokenizer:
             if isinstance(part, int):
                 ids.append(part)
             else:
-                ids += self._encode_run(part.lstrip() if ids and ids[-1] in self._swallow_spaces else part)
+                swallows = ids and ids[-1] in self._swallow_spaces
+                ids += self._encode_run(part.lstrip() if swallows else part, is_first=not ids)
         if (self._add_bos if add_bos is None else add_bos) and ids[:1] != [self.bos_id]:
             if self.bos_id is None:
                 raise self._vocabulary.error("cannot add a BOS token: tokenizer.ggml.bos_token_id is missing")
             ids.insert(0, self.bos_id)
         return ids
 
-    def _encode_run(self, text: str) -> list[int]:
-        if text and self._codec.space_prefix:
+    def _encode_run(self, text: str, is_first: bool) -> list[int]:
+        if text and self._codec.space_prefix and (is_first or self._space_after_control):
             text = " " + text
         ids: list[int] = []
         for part in self._user_defined.split(text):

@@ -88,13 +88,11 @@ def attention_implementation(
     heads: int, pages: KeyValuePages, backend: Backend, soft_cap: float | None = None, has_sinks: bool = False
 ) -> str:
     """Which form `paged_attention` runs on such pages."""
-    keys, values = pages.keys, pages.values
+    keys, group = pages.keys, heads // len(pages.keys.data)
     if backend.cpu:
-        return backend.implementation if keys.transposed else "xla"
-    shape = heads // len(keys.data), keys.size, values.size, keys.type
-    if not backend.uses_pallas or not pallas.kernels("attention", backend).supports(backend, *shape):
-        return "xla"
-    return pallas.if_it_agrees(backend, "attention", _trial, *shape, soft_cap, has_sinks)
+        return backend.implementation if keys.transposed and cpu.rows_that_fit(group, pages) else "xla"
+    case = group, keys.size, pages.values.size, keys.type
+    return pallas.if_it_agrees(backend, "attention", _trial, case, soft_cap, has_sinks)
 
 
 def _outline(pages: KeyValuePages) -> Any:
@@ -120,19 +118,13 @@ def _trial(
     def run(q: Any, k: Any, v: Any, everything: Placement, asked: Placement) -> tuple[jax.Array, jax.Array]:
         pages = KeyValuePages.empty(2 * count, 2, key_size, value_size, backend, type)
         pages = write(pages, k, v, Sight.of(everything, pages.keys, None, None, True))
-        arguments = (
-            backend,
-            q,
-            pages,
-            Sight.of(asked, pages.keys, None, None, True),
-            sinks if has_sinks else None,
-        )
-        return pallas.kernels("attention", backend).attend(*arguments, scoring), xla.attend(
-            *arguments, scoring
-        )
+        sight = Sight.of(asked, pages.keys, None, None, True)
+        arguments: tuple[Any, ...] = backend, q, pages, sight, sinks if has_sinks else None, scoring
+        return pallas.kernels("attention", backend).attend(*arguments), xla.attend(*arguments)
 
     everything = Placement(np.repeat([0, 1], depth), np.tile(slots, 2), table)
-    prefill = Placement(np.repeat([0, 1], [90, 38]), np.r_[slots[:90], slots[-38:]], table)
+    long = max(90, 600 // group)  # enough queries that a GPU does not split their context
+    prefill = Placement(np.repeat([0, 1], [long, 38]), np.r_[slots[:long], slots[-38:]], table)
     decode = Placement(np.array([0, 1]), slots[[-1, 7]], table)
     return [
         jax.jit(run)(

@@ -23,6 +23,7 @@ PAGE_SIZE, PAGES_PER_BLOCK = LANES, 4
 BLOCK = PAGES_PER_BLOCK * PAGE_SIZE
 QUERIES_PER_TILE = 6
 QUERIES_PER_TASK = 96
+STACK_BYTES = 320 << 10  # for a task's queries; a thread of XLA's on macOS has 512 KiB in all
 LOWEST_PEAK = -1e30  # finite, so that a block with nothing visible changes nothing
 
 
@@ -229,6 +230,12 @@ def attend(
                 queries.finish(index, out + position(row, index) * heads.value_size)
 
 
+def rows_that_fit(group: int, pages: KeyValuePages) -> int:
+    """How many rows' queries a task can hold. With none, this kernel cannot run."""
+    query_bytes = 4 * (pages.keys.size + pages.values.padded_size + 2 * LANES)
+    return max(0, STACK_BYTES // query_bytes - QUERIES_PER_TILE) // group
+
+
 def paged_attention(
     cpu: Cpu, q: jax.Array, k: jax.Array, v: jax.Array, pages: KeyValuePages, sight: Sight,
     sinks: jax.Array | None, *, scoring: Scoring,
@@ -239,7 +246,10 @@ def paged_attention(
     out = Output((*q.shape[:2], heads.value_size))
     cache = {"keys": keys, "values": values, "page_count": Size(keys.shape[1]), "heads": heads}
     if rows > len(sight.page_table):  # so some rows share a sequence
-        rows_per_task, tile = max(1, min(QUERIES_PER_TASK // group, 24)), QUERIES_PER_TILE
+        rows_per_task, tile = (
+            max(1, min(QUERIES_PER_TASK // group, 24, rows_that_fit(group, pages))),
+            QUERIES_PER_TILE,
+        )
     else:
         rows_per_task, tile = 1, math.ceil(group / math.ceil(group / QUERIES_PER_TILE))
     writing = Job(

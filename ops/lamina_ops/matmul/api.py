@@ -70,9 +70,7 @@ def matmul_implementation(matrix: QuantizedMatrix, backend: Backend) -> str:
     stacked = len(matrix.words.shape) == 5
     if backend.cpu:
         return "xla" if stacked else backend.implementation
-    if not backend.uses_pallas or not pallas.kernels("matmul", backend).supports(backend, matrix.format):
-        return "xla"
-    return pallas.if_it_agrees(backend, "matmul", _trial, matrix.format, stacked)
+    return pallas.if_it_agrees(backend, "matmul", _trial, (matrix.format,), stacked)
 
 
 def _check(x: jax.Array, matrix: QuantizedMatrix, backend: Backend, stacked: bool = False) -> None:
@@ -106,10 +104,10 @@ def _matmul(
 def _trial(backend: Backend, format: Format, stacked: bool) -> list[tuple[jax.Array, jax.Array]]:
     """The kernel's results and the reference's, for a few rows and for many."""
     random, pairs = np.random.default_rng(0), []
-    matrices = [seeded_matrix(format, 256, 2048, backend, seed) for seed in range(3 if stacked else 1)]
-    for rows in (2, 256):
+    matrices = [seeded_matrix(format, 256, 2304, backend, seed) for seed in range(3 if stacked else 1)]
+    for rows in (2, 300):
         x, add = (
-            random.standard_normal((rows, 2048), np.float32),
+            random.standard_normal((rows, 2304), np.float32),
             random.standard_normal((rows, 256), np.float32),
         )
         if stacked:

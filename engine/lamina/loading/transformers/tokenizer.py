@@ -54,6 +54,8 @@ def _translate(folder: Path, config: Settings) -> dict[str, Any]:
         vocabulary.put_added(index, token, special)
     if keys[_Keys.MODEL] == "llama":
         keys[_Keys.ADD_PREFIX] = options.setting("add_prefix_space", bool, keys[_Keys.ADD_PREFIX])
+        if not options.setting("legacy", bool, True):  # GGUF has no key for this
+            keys["tokenizer.lamina.space_after_control"] = False
 
     keys |= _special_ids(vocabulary.tokens, options, config)
     generation = read_json(folder / "generation_config.json", optional=True)
