@@ -3,10 +3,12 @@
     pip install jax-cuda13-plugin jax-cuda13-pjrt nvidia-cuda-nvcc nvidia-cuda-runtime
     python benchmarks/compile_for_h100.py [part of a case's name ...]
 
-The wgmma kernels are compiled for an H100 (sm_90a), and the mma kernels for an A100 (sm_80).
+The wgmma kernels are compiled for an H100 (sm_90a), and the mma kernels for an A100 (sm_80). It also
+compiles the whole step at Llama-3.1-8B's shapes, and fails if that holds an expanded weight matrix.
 """
 
 import argparse
+import math
 import os
 import re
 import sys
@@ -22,6 +24,10 @@ import jax
 import jax.numpy as jnp
 from jax.experimental import topologies
 
+from lamina.evals.shapes import SHAPES, abstract_step_arguments, blueprint_of
+from lamina.models.families import outline
+from lamina.models.module import find
+from lamina.runtime.step import step
 from lamina_ops.attention import gpu as attention_gpu
 from lamina_ops.attention.pages import KeyValuePages, Placement, Scoring, Sight
 from lamina_ops.backend import Backend
@@ -53,6 +59,7 @@ class Case(NamedTuple):
     name: str
     function: Callable[..., Any]
     arguments: tuple[Any, ...]  # pytrees of anything with a shape and a dtype
+    donated: int | None = None
 
 
 def matmul_cases(backend: Backend) -> Iterator[Case]:
@@ -101,7 +108,23 @@ def attention_cases(backend: Backend) -> Iterator[Case]:
                 yield from (case(rows, heads, kv_heads, *sizes, type) for rows in (1, 2048))
 
 
-CASES: list[Callable[[Backend], Iterator[Case]]] = [matmul_cases, attention_cases]
+def step_cases(backend: Backend) -> Iterator[Case]:
+    model = outline(blueprint_of(SHAPES["llama-3.1-8b"], "Q4_K_M", backend))
+    for tokens in 1, 2048:
+        arguments = abstract_step_arguments(model, tokens, context=3072)  # so no cache is a matrix's size
+        yield Case(f"step 8B Q4_K_M {tokens} tokens", step, arguments, donated=1)
+
+
+def expanded_matrices(case: Case, program: str) -> set[tuple[int, ...]]:
+    """Float arrays in a compiled step that have as many numbers as a matrix, and no axis of tokens."""
+    model, _, batch, _ = case.arguments
+    sizes = {math.prod(matrix.shape) for matrix in find(QuantizedMatrix, model)}
+    found = re.findall(r"\b(?:f32|f16|bf16)\[([\d,]+)\]", program)
+    shapes = {tuple(size for size in map(int, text.split(",")) if size > 1) for text in found}
+    return {shape for shape in shapes if math.prod(shape) in sizes and batch.tokens.shape[0] not in shape}
+
+
+CASES: list[Callable[[Backend], Iterator[Case]]] = [matmul_cases, attention_cases, step_cases]
 
 
 def compile_case(case: Case, implementation: str) -> Any:
@@ -116,7 +139,7 @@ def compile_case(case: Case, implementation: str) -> Any:
     # Mosaic GPU takes an absent device for Hopper, whatever its name.
     architecture = mock.patch("jax.experimental.mosaic.gpu.utils._infer_arch", return_value=(major, 0))
     with jax.sharding.use_abstract_mesh(mesh), architecture:
-        lowered = jax.jit(case.function).lower(*arguments)
+        lowered = jax.jit(case.function, donate_argnums=case.donated).lower(*arguments)
     return lowered.compile({"xla_gpu_autotune_level": 0})
 
 
@@ -125,11 +148,14 @@ def check(case: Case, implementation: str, folder: Path) -> bool:
     folder.mkdir(parents=True)
     os.environ["MOSAIC_GPU_DUMP_TO"] = str(folder)
     start = time.perf_counter()
-    temporary = compile_case(case, implementation).memory_analysis().temp_size_in_bytes
+    compiled = compile_case(case, implementation)
+    temporary = compiled.memory_analysis().temp_size_in_bytes
     log = "".join(path.read_text() for path in sorted(folder.glob("*.ptxas")))
     registers = [int(count) for count in re.findall(r"Used (\d+) registers", log)]
     spilled = sum(int(count) for count in re.findall(r"(\d+) bytes spill stores", log))
     warnings = re.findall(r"Potential Performance Loss.*", log)  # such as wgmmas that cannot overlap
+    if case.function is step:
+        warnings += [f"expanded weights {shape}" for shape in expanded_matrices(case, compiled.as_text())]
     print(
         f"{implementation:10} {case.name:36} registers {registers}, spilled {spilled} bytes,",
         f"temporaries {temporary / 1e6:.1f} MB, {time.perf_counter() - start:.1f} s",

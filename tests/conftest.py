@@ -9,6 +9,8 @@ from lamina.errors import LaminaError
 
 
 def pytest_configure(config):
+    # The GPU interpreter hangs if XLA has fewer threads than a kernel has warpgroups.
+    os.environ.setdefault("PJRT_NPROC", "8")
     # Not a fixture, since a module may compile kernels while it is being collected.
     if "LAMINA_CACHE_DIR" not in os.environ:
         folder = tempfile.TemporaryDirectory(prefix="lamina-cache-", ignore_cleanup_errors=True)

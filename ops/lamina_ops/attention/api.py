@@ -58,8 +58,10 @@ def paged_attention(
 
     form = reference = after_writing(xla.attend)
     if attention_implementation(heads, pages, backend, soft_cap, sinks is not None) != "xla":
-        on_cpu = functools.partial(cpu.paged_attention, backend.cpu, scoring=scoring)
-        form = on_cpu if backend.cpu else after_writing(pallas.kernels("attention", backend).attend)
+        if backend.cpu:
+            form = functools.partial(cpu.paged_attention, backend.cpu, scoring=scoring)
+        else:
+            form = after_writing(pallas.kernels("attention", backend).attend)
     return dispatch(form, reference, *(x.astype(jnp.float32) for x in (q, k, v)), pages, sight, sinks)
 
 

@@ -106,7 +106,7 @@ def _look_up(table: tuple[int, ...], codes: jax.Array, place: int) -> jax.Array:
     """Sixteen int8 fill four words. A code's two high bits choose the word, and its low bits the byte."""
     words = [int(word) for word in np.array(table, np.int8).view(">i4")]
     even, low = (_signed(codes & bit << place) == 0 for bit in (4, 8))
-    word = jnp.where(low, jnp.where(even, *words[:2]), jnp.where(even, *words[2:]))
+    word = jnp.where(low, jnp.where(even, words[0], words[1]), jnp.where(even, words[2], words[3]))
     return word << _signed(_moved(codes, place, 3) & 24) >> 24
 
 

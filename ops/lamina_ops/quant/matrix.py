@@ -36,9 +36,8 @@ class QuantizedMatrix:
         cls, rows: np.ndarray, type: gguf.GGMLQuantizationType, backend: Backend = PLAIN
     ) -> "QuantizedMatrix":
         """From uint8[rows, bytes] of GGUF blocks."""
-        matrix = cls.abstract(
-            FORMATS[type.name], *gguf.quant_shape_from_byte_shape(rows.shape, type), backend
-        )
+        count, columns = gguf.quant_shape_from_byte_shape(rows.shape, type)
+        matrix = cls.abstract(FORMATS[type.name], count, columns, backend)
         words = np.zeros(matrix.words.shape, np.uint32)
         cls.write_rows(words, 0, rows, type)
         return dataclasses.replace(matrix, words=jnp.asarray(words))
