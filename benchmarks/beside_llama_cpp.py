@@ -24,8 +24,8 @@ CASES = {
 }
 
 
-def output_of(*command: object) -> str:
-    return subprocess.run(list(map(str, command)), check=True, capture_output=True, text=True).stdout
+def run(*command: object) -> subprocess.CompletedProcess[str]:
+    return subprocess.run(list(map(str, command)), check=True, capture_output=True, text=True)
 
 
 def peer_rate(programs: Path, case: speed.Case, flags: list[object]) -> float:
@@ -33,12 +33,12 @@ def peer_rate(programs: Path, case: speed.Case, flags: list[object]) -> float:
         prompt, output = (case.tokens, 0) if case.test == "prefill" else (0, case.tokens)
         depth = ["-d", case.depth] if case.depth else []
         lengths = ["-p", prompt, "-n", output, *depth]
-        return json.loads(output_of(programs / "llama-bench", *flags, *lengths, "-r", 1, "-o", "json"))[0][
-            "avg_ts"
-        ]
+        report = run(programs / "llama-bench", *flags, *lengths, "-r", 1, "-o", "json").stdout
+        return json.loads(report)[0]["avg_ts"]
     context = case.sequences * (case.depth + case.tokens)
     lengths = ["-npp", case.depth, "-ntg", case.tokens, "-npl", case.sequences, "-c", context]
-    table = output_of(programs / "llama-batched-bench", *flags, *lengths)
+    done = run(programs / "llama-batched-bench", *flags, *lengths)
+    table = done.stdout + done.stderr  # forks differ in where they print it
     header, *_, row = (
         [cell.strip() for cell in line.split("|")] for line in table.splitlines() if line[:1] == "|"
     )

@@ -189,9 +189,9 @@ def _sweep(queries: Queries, count: Value, pools: Pools, head: Value, table: Poi
 
 
 def attend(
-    code: Code, task: Value, *, q: Pointer, out: Pointer, sinks: Pointer | None, scale: Value, cap: Value | None,
-    sequences: Pointer, first: Pointer, last: Pointer, page_table: Pointer, table_width: Value, rows: Value,
-    rows_per_task: int, tile: int, vectors: int, **cache: Any,
+    code: Code, task: Value, *, q: Pointer, out: Pointer, sinks: Pointer | None, scale: Value,
+    cap: Value | None, sequences: Pointer, first: Pointer, last: Pointer, page_table: Pointer,
+    table_width: Value, rows: Value, rows_per_task: int, tile: int, vectors: int, **cache: Any,
 ) -> None:  # fmt: skip
     """One task: one key head, for a few rows. The last rows go first, as they see the most."""
     pools = Pools(**cache)
