@@ -40,5 +40,5 @@ def step(weights: Decoder, cache: Cache, batch: MicroBatch, key: jax.Array) -> t
     if weights.sharding:
         return weights.sharding.run(step, (P(TENSOR), P(), P()), (P(), P(TENSOR)))(weights, cache, batch, key)
     logits, cache = forward(weights, cache, batch)
-    tokens, logprobs = sample(logits, batch.sampling, key, weights.backend, batch.live_outputs)
+    tokens, logprobs, _ = sample(logits, batch.sampling, key, weights.backend, batch.live_outputs)
     return Outputs(tokens, logprobs, logits), cache

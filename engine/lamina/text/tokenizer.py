@@ -27,10 +27,11 @@ class Tokenizer:
         self._codec = codec = build_codec(vocabulary)
         self._add_bos = vocabulary.flag("add_bos_token", codec.add_bos and "bos" in vocabulary.roles)
         self._space_after_control = metadata.get("tokenizer.lamina.space_after_control", True)
-        self._template_source = metadata.get("tokenizer.chat_template")
+        self.chat_template = metadata.get("tokenizer.chat_template")
 
         control = {vocabulary.tokens[token]: token for token in vocabulary.control_ids}
         user_defined = vocabulary.ids_of(TokenType.USER_DEFINED)
+        self.control_tokens = control  # the id of each, by its spelling
         self._control = Spellings(control)
         self._user_defined = Spellings({self.piece(token): token for token in user_defined})
         # Phi-3's chat tokens swallow the whitespace after them, which GGUF does not record.
@@ -79,6 +80,11 @@ class Tokenizer:
         if self._vocabulary.types[token] in (TokenType.CONTROL, TokenType.UNKNOWN):
             return self._vocabulary.tokens[token]
         return self._codec.token_bytes(token).decode(errors="backslashreplace")
+
+    def token_bytes(self, token: int) -> bytes:
+        """What a token adds to the text, which for a control token is nothing."""
+        textless = (TokenType.CONTROL, TokenType.UNKNOWN, TokenType.UNUSED)
+        return b"" if self._vocabulary.types[token] in textless else self._codec.token_bytes(token)
 
     def apply_chat(
         self, messages: Sequence[Message], add_generation_prompt: bool = True, **template_arguments: Any
@@ -134,11 +140,11 @@ class Tokenizer:
         # Not at load: plain completion must work with a broken template, and need not wait for Jinja.
         from lamina.text.template import ChatTemplate
 
-        if not isinstance(self._template_source, str) or not self._template_source.strip():
+        if not isinstance(self.chat_template, str) or not self.chat_template.strip():
             raise self._vocabulary.error(
                 "the model has no chat template; use plain completion, or override tokenizer.chat_template"
             )
-        return ChatTemplate(self._template_source, self._vocabulary.name)
+        return ChatTemplate(self.chat_template, self._vocabulary.name)
 
 
 def _check_text(text: str) -> None:

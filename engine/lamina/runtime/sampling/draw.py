@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import hashlib
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -24,6 +25,13 @@ class Sampling:
     top_k: Int[ArrayLike, " *rows"] = 0
     top_p: Float[ArrayLike, " *rows"] = 1.0
     draws: Int[ArrayLike, " *rows"] = 0  # tokens generated so far, which are folded into the key
+    targets: Int[ArrayLike, " *rows"] = -1  # if not negative, whose log-probability to return
+
+
+class Details(NamedTuple):
+    top_tokens: Int[Array, "rows top"]
+    top_logprobs: Float[Array, "rows top"]
+    surprises: Float[Array, " rows"]
 
 
 def request_key(seed: int, prompt_ids: Sequence[int], sample_index: int = 0) -> np.ndarray:
@@ -39,14 +47,14 @@ def sample(
     key: jax.Array,
     backend: ops.Backend,
     live: Int[Array, ""] | None = None,
-) -> tuple[Int[Array, " rows"], Float[Array, " rows"]]:
+) -> tuple[Int[Array, " rows"], Float[Array, " rows"], Details | None]:
     """A token for each row, and its log-probability under the logits as given, which is NaN if one is.
 
     `key` holds a key for each row, typed or as threefry's data. A single key is split among the rows.
     Temperature comes first, then top-k, then top-p. Tokens tied with the last one kept are kept too.
     """
     rows, vocabulary = logits.shape
-    temperature, top_k, top_p, draws = (jnp.broadcast_to(x, rows) for x in jax.tree.leaves(sampling))
+    temperature, top_k, top_p, draws, targets = (jnp.broadcast_to(x, rows) for x in jax.tree.leaves(sampling))
     best, log_total = ops.softmax_summary(logits, backend, live)
 
     def logit_of(tokens: jax.Array) -> jax.Array:
@@ -73,10 +81,10 @@ def sample(
 
     tokens = jax.lax.cond((temperature > 0).any(), draw, lambda: best)
     logprobs, is_live = (
-        logit_of(tokens)[:, 0] - log_total,
+        logit_of(jnp.where(targets < 0, tokens, targets))[:, 0] - log_total,
         jnp.arange(rows) < (rows if live is None else live),
     )
-    return jnp.where(is_live, tokens, 0), jnp.where(is_live, logprobs, 0)
+    return jnp.where(is_live, tokens, 0), jnp.where(is_live, logprobs, 0), None
 
 
 def _uniform(key: jax.Array, draws: jax.Array) -> jax.Array:
