@@ -1,0 +1,6 @@
+"""State and weights on disk, in a form that no back end affects."""
+
+from lamina.saving.fingerprints import fingerprint
+from lamina.saving.state import read, write
+
+__all__ = ["fingerprint", "read", "write"]
