@@ -29,6 +29,7 @@ from lamina.models.families import outline
 from lamina.models.module import find
 from lamina.runtime.step import step
 from lamina_ops.attention import gpu as attention_gpu
+from lamina_ops.attention.encoding import Encoding
 from lamina_ops.attention.pages import KeyValuePages, Placement, Scoring, Sight
 from lamina_ops.backend import Backend
 from lamina_ops.matmul import gpu as matmul_gpu
@@ -93,7 +94,7 @@ def matmul_cases(backend: Backend) -> Iterator[Case]:
 def attention_cases(backend: Backend) -> Iterator[Case]:
     def case(rows: int, heads: int, kv_heads: int, key_size: int, value_size: int, type: Any) -> Case:
         def operands() -> tuple[Any, ...]:
-            pages = KeyValuePages.empty(512, kv_heads, key_size, value_size, backend, type)
+            pages = KeyValuePages.empty(512, kv_heads, key_size, value_size, backend, Encoding(type))
             placement = Placement(jnp.zeros(rows), jnp.zeros(rows), jnp.zeros((64, 128)))
             sight = Sight.of(placement, pages.keys, None, None, True)
             return jnp.zeros((rows, heads, key_size)), pages, sight, jnp.zeros(heads)

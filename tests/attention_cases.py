@@ -1,12 +1,24 @@
 """Attention by its definition, and a driver that every form of `paged_attention` is held to."""
 
 import dataclasses
+import functools
 import math
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 import lamina_ops as ops
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def rounded(vectors, encoding):
+    return encoding.decode(encoding.encode(vectors), vectors.shape[-1])
+
+
+def stale(array):
+    """NaN, or for integers the bits of bfloat16's NaN."""
+    return jnp.full_like(array, np.nan if jnp.issubdtype(array.dtype, jnp.floating) else ~array.dtype.type(0))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -21,6 +33,12 @@ class Case:
     soft_cap: float | None = None
     has_sinks: bool = False
     causal: bool = True
+    value_type: str | None = None  # if not that of the keys
+    rotated: bool = False
+
+    def encodings(self, backend):
+        keys = self.type or ops.default_cache_type(backend)
+        return ops.Encoding(keys, self.rotated), ops.Encoding(self.value_type or keys, self.rotated)
 
     @property
     def scale(self):
@@ -51,7 +69,7 @@ class Case:
     def empty_pages(self, backend):
         count = self.page_table(backend).size
         return ops.KeyValuePages.empty(
-            count, self.kv_heads, self.key_size, self.value_size, backend, self.type
+            count, self.kv_heads, self.key_size, self.value_size, backend, *self.encodings(backend)
         )
 
     def by_definition(self, q, k, v, xp=np):
@@ -67,24 +85,17 @@ class Case:
     def expected(self, backend):
         """Each sequence's results, from keys and values as the cache rounds them."""
 
-        def stored(vectors):
-            count = math.ceil(len(vectors) / backend.page_size)
-            pool = ops.KeyValuePages.empty(
-                count, self.kv_heads, 1, vectors.shape[-1], backend, self.type
-            ).values
-            read = pool.write(np.arange(len(vectors)), vectors).read(np.arange(count))
-            return (
-                np.asarray(read, float)
-                .reshape(self.kv_heads, -1, vectors.shape[-1])
-                .swapaxes(0, 1)[: len(vectors)]
-            )
+        keys, values = self.encodings(backend)
 
-        return [self.by_definition(q, stored(k), stored(v)) for q, k, v in self.sequences()]
+        def stored(vectors, encoding):
+            return np.asarray(rounded(vectors, encoding), float)
+
+        return [self.by_definition(q, stored(k, keys), stored(v, values)) for q, k, v in self.sequences()]
 
     def run(self, backend, steps, size):
         """Each sequence's results from steps of (sequence, slot) rows, padded to `size`, over stale pages."""
         data, table, results = self.sequences(), self.page_table(backend), {}
-        pages = jax.tree.map(lambda x: x if x.dtype == np.int8 else x + np.nan, self.empty_pages(backend))
+        pages = jax.tree.map(stale, self.empty_pages(backend))
         options = {"soft_cap": self.soft_cap, "sinks": self.sinks, "causal": self.causal}
         for rows in steps:
             padded = rows + rows[:1] * (size - len(rows))

@@ -5,7 +5,8 @@ vmapped and differentiated. Where an op takes `live`, only that many rows of its
 """
 
 from lamina_ops.attention.api import attention_implementation, causal_attention, paged_attention
-from lamina_ops.attention.pages import KeyValuePages, Placement
+from lamina_ops.attention.encoding import Encoding
+from lamina_ops.attention.pages import KeyValuePages, Placement, default_cache_type
 from lamina_ops.backend import Backend, implementations
 from lamina_ops.matmul.api import grouped_matmul, matmul, matmul_implementation, matmuls
 from lamina_ops.quant.formats import FORMATS
@@ -15,12 +16,14 @@ from lamina_ops.rowwise.api import cutoff, rms_norm, rotate, softmax_summary, sw
 __all__ = [
     "FORMATS",
     "Backend",
+    "Encoding",
     "KeyValuePages",
     "Placement",
     "QuantizedMatrix",
     "attention_implementation",
     "causal_attention",
     "cutoff",
+    "default_cache_type",
     "grouped_matmul",
     "implementations",
     "matmul",

@@ -33,7 +33,9 @@ def test_same_bits_in_prefill_chunks_and_decode(name, case):
 @pytest.mark.parametrize("type", ["f16", "bf16", "q8_0", "q4_0"])
 def test_the_cache_rounds_as_the_gguf_package_does(type):
     x, oracle = Case(key_size=96).sequences()[0][1][:16], gguf.GGMLQuantizationType[type.upper()]
-    pool = ops.KeyValuePages.empty(2, 2, 96, 96, ops.Backend(), type).keys.write(np.arange(16, 32), x)
+    pool = ops.KeyValuePages.empty(2, 2, 96, 96, ops.Backend(), ops.Encoding(type)).keys.write(
+        np.arange(16, 32), x
+    )
     expected = gguf.dequantize(gguf.quantize(x, oracle), oracle)
     # Scales are float32 here and float16 there.
     np.testing.assert_allclose(

@@ -120,7 +120,7 @@ def test_lowers_for_cuda(name, rows, case):
         sizes = (case.heads, case.key_size), (case.kv_heads, case.key_size), (case.kv_heads, case.value_size)
         placement = ops.Placement(jnp.zeros(rows), jnp.zeros(rows), jnp.zeros((64, 128)))
         pages = ops.KeyValuePages.empty(
-            512, case.kv_heads, case.key_size, case.value_size, backend, case.type
+            512, case.kv_heads, case.key_size, case.value_size, backend, *case.encodings(backend)
         )
         arguments = *(jnp.zeros((rows, *size)) for size in sizes), pages, placement, backend, case.scale
         return ops.paged_attention(*arguments, case.window, soft_cap=case.soft_cap, sinks=case.sinks)

@@ -37,7 +37,7 @@ class WithRoundedOperands(Case):
 
 
 def abstract_pages(*shape, type):
-    return jax.eval_shape(lambda: ops.KeyValuePages.empty(*shape, LOWERED, type))
+    return jax.eval_shape(lambda: ops.KeyValuePages.empty(*shape, LOWERED, ops.Encoding(type)))
 
 
 @pytest.mark.parametrize("case", (CASES | LARGER).values(), ids=CASES | LARGER)

@@ -10,7 +10,7 @@ from jax.sharding import Mesh
 
 from lamina.loading import Checkpoint, Tensor
 from lamina.models.sharding import TENSOR, Cut
-from lamina_ops import FORMATS, Backend, QuantizedMatrix
+from lamina_ops import FORMATS, Backend, Encoding, QuantizedMatrix, default_cache_type
 
 MAX_COUNT = 1 << 24  # of anything that a key counts: layers, heads, columns, positions
 
@@ -41,6 +41,11 @@ class Blueprint:
 
     def positive(self, key: str, *default: float) -> float:
         return self._within(key, self.setting(key, float, *default), 1e30)
+
+    def cache_encodings(self, layer: int) -> tuple[Encoding, Encoding]:
+        """Of a layer's keys and of its values."""
+        encoding = Encoding(default_cache_type(self.backend))
+        return encoding, encoding
 
     def has(self, name: str) -> bool:
         return name in self.checkpoint.tensors

@@ -15,15 +15,18 @@ from lamina.models.layers import Attention, Hidden, Norm, Pass, Tap, no_tap
 from lamina.models.module import Module, find
 from lamina.models.rope import Rope
 from lamina.models.sharding import TENSOR, Cut, Sharding
+from lamina.models.stores import Slots, Store
 
 Cache = tuple[Any, ...]  # each block's state
+Taken = list[Any]  # each block's state at some slots, as dicts of arrays
 Logits = Float[Array, "outputs vocabulary"]
 
 
 class Block(Protocol):
     name: str
 
-    def empty_state(self, pages: int, backend: ops.Backend) -> Any: ...
+    @property
+    def store(self) -> Store: ...
 
     def mix(self, x: Hidden, state: Any, run: Pass) -> tuple[Hidden, Any]:
         """The half in which tokens meet. `state` is None in a pass with no cache."""
@@ -62,7 +65,43 @@ class Decoder(Module):
         """A pool of `pages` pages of `backend.page_size` tokens."""
         if self.sharding:
             return jax.jit(self.sharding.run(lambda shard: shard.empty_cache(pages), (), P(TENSOR)))(self)
-        return tuple(block.empty_state(pages, self.backend) for block in self.blocks)
+        return tuple(block.store.empty(pages) for block in self.blocks)
+
+    def move(self, cache: Cache, sources: Slots, targets: Slots, shifts: Int[Array, " rows"]) -> Cache:
+        """Copy slots, with each key's position raised by its shift. All are read before any is written.
+
+        Slots count through the whole pool, and a negative one is padding. Values, and keys whose shift is 0,
+        keep their bits.
+        """
+        sources, targets, shifts = (jnp.asarray(x, jnp.int32) for x in (sources, targets, shifts))
+        if self.sharding:
+            each = self.sharding.run(Decoder.move, (P(TENSOR), P(), P(), P()), P(TENSOR))
+            return each(self, cache, sources, targets, shifts)
+        turn = self.rope.turn(shifts)
+        return tuple(
+            block.store.move(state, sources, targets, shifts, turn)
+            for block, state in zip(self.blocks, cache, strict=True)
+        )
+
+    def take_slots(self, cache: Cache, slots: Slots) -> Taken:
+        """What the slots hold, along the first axis, in a form that no back end or mesh affects."""
+
+        def take(model: Decoder, cache: Cache, slots: Slots) -> Taken:
+            axis = model.axis if self.sharding else None
+            return [b.store.take(state, slots, axis) for b, state in zip(model.blocks, cache, strict=True)]
+
+        each = self.sharding.run(take, (P(TENSOR), P()), P()) if self.sharding else take
+        return each(self, cache, jnp.asarray(slots, jnp.int32))
+
+    def put_slots(self, cache: Cache, slots: Slots, taken: Taken) -> Cache:
+        """The inverse of `take_slots`, bit for bit. What came from a cache of other types is converted."""
+
+        def put(model: Decoder, cache: Cache, slots: Slots, taken: Taken) -> Cache:
+            axis, layers = model.axis if self.sharding else None, zip(model.blocks, cache, taken, strict=True)
+            return tuple(block.store.put(state, slots, part, axis) for block, state, part in layers)
+
+        each = self.sharding.run(put, (P(TENSOR), P(), P()), P(TENSOR)) if self.sharding else put
+        return each(self, cache, jnp.asarray(slots, jnp.int32), taken)
 
     def embed(self, tokens: Int[Array, " tokens"]) -> Hidden:
         if self.sharding:

@@ -11,6 +11,7 @@ from lamina.models.blueprint import Blueprint
 from lamina.models.module import Module
 from lamina.models.rope import Rotation
 from lamina.models.sharding import Cut
+from lamina.models.stores import KeyValueStore
 
 Hidden = Float[Array, "tokens width"]
 Tap = Callable[[str, jax.Array], jax.Array]
@@ -70,10 +71,10 @@ def project(x: Hidden, linears: list[Linear], run: Pass) -> list[jax.Array]:
 class Attention(Module):
     """Causal attention with grouped queries."""
 
-    settings = ("name", "heads", "kv_heads", "head_size", "value_size", "window", "cache_group")
+    settings = ("name", "heads", "head_size", "value_size", "window", "cache_group", "store")
 
-    def __init__(self, blueprint: Blueprint, name: str, width: int, head_size: int) -> None:
-        heads = blueprint.count("attention.head_count")
+    def __init__(self, blueprint: Blueprint, layer: int, width: int, head_size: int) -> None:
+        name, heads = f"blk.{layer}", blueprint.count("attention.head_count")
         kv_heads = blueprint.count("attention.head_count_kv", heads)
         if heads % kv_heads:
             raise blueprint.error(f"{heads} query heads cannot share {kv_heads} key heads equally")
@@ -86,7 +87,11 @@ class Attention(Module):
             raise blueprint.error(
                 f"{heads} query heads and {kv_heads} key heads cannot be split {shards} ways"
             )
-        self.heads, self.kv_heads = heads // shards, max(1, kv_heads // shards)  # on each device
+        self.heads = heads // shards  # on each device
+        self.store = KeyValueStore(
+            blueprint.backend, max(1, kv_heads // shards), max(1, shards // kv_heads),
+            head_size, self.value_size, blueprint.cache_encodings(layer),
+        )  # fmt: skip
 
         def linear(suffix: str, count: int, size: int) -> Linear:
             return Linear(
@@ -98,13 +103,8 @@ class Attention(Module):
         cut = Cut.by_heads(heads, self.value_size, shards).of_columns
         self.output = Linear(blueprint, f"{name}.attn_output", width, heads * self.value_size, cut)
 
-    def empty_state(self, pages: int, backend: ops.Backend) -> ops.KeyValuePages:
-        return ops.KeyValuePages.empty(pages, self.kv_heads, self.head_size, self.value_size, backend)
-
     def implementation(self, backend: ops.Backend) -> str:
-        return ops.attention_implementation(
-            self.heads, jax.eval_shape(lambda: self.empty_state(1, backend)), backend
-        )
+        return ops.attention_implementation(self.heads, jax.eval_shape(lambda: self.store.empty(1)), backend)
 
     def __call__(
         self, residual: Hidden, x: Hidden, pages: ops.KeyValuePages | None, run: Pass

@@ -2,27 +2,28 @@
 
 from typing import Any
 
-import lamina_ops as ops
 from lamina.models.blueprint import Blueprint
 from lamina.models.decoder import Decoder
 from lamina.models.layers import Attention, GatedMlp, Hidden, Norm, Pass
 from lamina.models.module import Module
 from lamina.models.rope import Rope
 from lamina.models.sharding import EXPERT
+from lamina.models.stores import Store
 
 
 class LlamaBlock(Module):
     settings = ("name",)
 
-    def __init__(self, blueprint: Blueprint, name: str, width: int, head_size: int) -> None:
-        self.name = name
+    def __init__(self, blueprint: Blueprint, layer: int, width: int, head_size: int) -> None:
+        self.name = name = f"blk.{layer}"
         self.attention_norm = Norm(blueprint, f"{name}.attn_norm", width)
-        self.attention = Attention(blueprint, name, width, head_size)
+        self.attention = Attention(blueprint, layer, width, head_size)
         self.mlp_norm = Norm(blueprint, f"{name}.ffn_norm", width)
         self.mlp = GatedMlp(blueprint, name, width)
 
-    def empty_state(self, pages: int, backend: ops.Backend) -> ops.KeyValuePages:
-        return self.attention.empty_state(pages, backend)
+    @property
+    def store(self) -> Store:
+        return self.attention.store
 
     def mix(self, x: Hidden, state: Any, run: Pass) -> tuple[Hidden, Any]:
         return self.attention(x, self.attention_norm(x, run), state, run)
@@ -38,7 +39,5 @@ def build(blueprint: Blueprint) -> Decoder:
         raise blueprint.error("the mesh has an expert axis, but the model has no experts")
     width = blueprint.count("embedding_length")
     head_size = blueprint.count("attention.key_length", width // blueprint.count("attention.head_count"))
-    blocks = [
-        LlamaBlock(blueprint, f"blk.{i}", width, head_size) for i in range(blueprint.count("block_count"))
-    ]
+    blocks = [LlamaBlock(blueprint, i, width, head_size) for i in range(blueprint.count("block_count"))]
     return Decoder(blueprint, Rope(blueprint, head_size), blocks)

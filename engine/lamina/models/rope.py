@@ -56,8 +56,13 @@ class Rope(Module):
 
     def __call__(self, positions: Int[Array, "axes tokens"]) -> Rotation:
         """The cosines and sines that `lamina_ops.rotate` takes."""
-        angles: jax.Array = positions[0, :, None].astype(jnp.float32) * self.frequencies
-        return jnp.cos(angles) * self.magnitudes, jnp.sin(angles) * self.magnitudes
+        cos, sin = self.turn(positions[0])
+        return cos * self.magnitudes, sin * self.magnitudes
+
+    def turn(self, shifts: Int[Array, " tokens"]) -> Rotation:
+        """What moves a vector on by some positions, and leaves its length as it is."""
+        angles: jax.Array = shifts[:, None].astype(jnp.float32) * self.frequencies
+        return jnp.cos(angles), jnp.sin(angles)
 
 
 def _yarn_ramp(blueprint: Blueprint, size: int, base: float) -> np.ndarray:

@@ -10,7 +10,9 @@ from jaxtyping import Array, Float, Int
 
 from lamina_ops import pallas
 from lamina_ops.attention import cpu, xla
-from lamina_ops.attention.pages import CacheType, KeyValuePages, Placement, Scoring, Sight, write
+from lamina_ops.attention.encoding import CacheType, Encoding
+from lamina_ops.attention.pages import KeyValuePages, Placement, Scoring, Sight, write
+from lamina_ops.attention.pool import outline
 from lamina_ops.backend import Backend
 from lamina_ops.dispatch import dispatch
 
@@ -38,10 +40,10 @@ def paged_attention(
     """
     (rows, heads, key_size), (_, kv_heads, value_size), count = q.shape, v.shape, pages.keys.data.shape[1]
     empty = functools.partial(
-        KeyValuePages.empty, count, kv_heads, key_size, value_size, backend, pages.keys.type
+        KeyValuePages.empty, count, kv_heads, key_size, value_size, backend, *pages.encodings
     )
-    given = [k.shape, len(v), placement.sequences.shape, placement.slots.shape, _outline(pages)]
-    needed = [(rows, kv_heads, key_size), rows, (rows,), (rows,), _outline(jax.eval_shape(empty))]
+    given = [k.shape, len(v), placement.sequences.shape, placement.slots.shape, outline(pages)]
+    needed = [(rows, kv_heads, key_size), rows, (rows,), (rows,), outline(jax.eval_shape(empty))]
     if given != needed or heads % kv_heads or not count * placement.page_table.size:
         raise ValueError(f"queries of {q.shape} do not fit the keys, values, placement and pages: {given}")
     sight, scoring = Sight.of(placement, pages.keys, live, window, causal), Scoring(scale, soft_cap)
@@ -52,7 +54,8 @@ def paged_attention(
             q: Any, k: Any, v: Any, pages: Any, sight: Sight, sinks: Any
         ) -> tuple[jax.Array, KeyValuePages]:
             pages = write(pages, k, v, sight)
-            return attend(backend, q, pages, sight, sinks, scoring), pages
+            mixed = attend(backend, pages.keys.encoding.turn(q), pages, sight, sinks, scoring)
+            return pages.values.encoding.turn(mixed), pages
 
         return form
 
@@ -78,7 +81,7 @@ def causal_attention(
 
     def paged(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
         slots, count = jnp.arange(len(q)), math.ceil(len(q) / backend.page_size)
-        pages = KeyValuePages.empty(count, k.shape[1], k.shape[2], v.shape[2], backend, "f32")
+        pages = KeyValuePages.empty(count, k.shape[1], k.shape[2], v.shape[2], backend, Encoding("f32"))
         placement = Placement(0 * slots, slots, jnp.arange(count)[None])
         return paged_attention(q, k, v, pages, placement, backend, scale, window)[0]
 
@@ -92,13 +95,13 @@ def attention_implementation(
     """Which form `paged_attention` runs on such pages."""
     keys, group = pages.keys, heads // len(pages.keys.data)
     if backend.cpu:
-        return backend.implementation if keys.transposed and cpu.rows_that_fit(group, pages) else "xla"
-    case = group, keys.size, pages.values.size, keys.type
+        return (
+            backend.implementation
+            if {keys.type, pages.values.type} <= {"f32", "f16"} and cpu.rows_that_fit(group, pages)
+            else "xla"
+        )
+    case = group, keys.size, pages.values.size, keys.type, pages.values.type
     return pallas.if_it_agrees(backend, "attention", _trial, case, soft_cap, has_sinks)
-
-
-def _outline(pages: KeyValuePages) -> Any:
-    return jax.tree.map(lambda array: (array.shape, array.dtype.name), pages)
 
 
 def _trial(
@@ -106,7 +109,8 @@ def _trial(
     group: int,
     key_size: int,
     value_size: int,
-    type: CacheType,
+    key_type: CacheType,
+    value_type: CacheType,
     soft_cap: Any,
     has_sinks: bool,
 ) -> list[tuple[jax.Array, jax.Array]]:
@@ -118,7 +122,9 @@ def _trial(
     k, v = (random.standard_normal((2 * depth, 2, size), np.float32) for size in (key_size, value_size))
 
     def run(q: Any, k: Any, v: Any, everything: Placement, asked: Placement) -> tuple[jax.Array, jax.Array]:
-        pages = KeyValuePages.empty(2 * count, 2, key_size, value_size, backend, type)
+        pages = KeyValuePages.empty(
+            2 * count, 2, key_size, value_size, backend, Encoding(key_type), Encoding(value_type)
+        )
         pages = write(pages, k, v, Sight.of(everything, pages.keys, None, None, True))
         sight = Sight.of(asked, pages.keys, None, None, True)
         arguments: tuple[Any, ...] = backend, q, pages, sight, sinks if has_sinks else None, scoring

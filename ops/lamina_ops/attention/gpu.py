@@ -13,9 +13,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from lamina_ops.attention import gpu_kernel
+from lamina_ops.attention.encoding import CacheType, Encoding
 from lamina_ops.attention.gpu_kernel import Sums, Work, power_of_two
 from lamina_ops.attention.gpu_plan import TILE, Plan, part_start
-from lamina_ops.attention.pages import CacheType, KeyValuePages, Scoring, Sight
+from lamina_ops.attention.pages import KeyValuePages, Scoring, Sight
 from lamina_ops.attention.ragged import Tiles
 from lamina_ops.attention.xla import LOWEST_PEAK
 from lamina_ops.backend import Backend
@@ -24,10 +25,12 @@ LOG2_E = math.log2(math.e)
 MAX_SPLIT_QUERIES = 1024  # rows times heads; more than that fill the device with no split
 
 
-def supports(backend: Backend, group: int, key_size: int, value_size: int, cache_type: CacheType) -> bool:
-    if cache_type == "f32":
+def supports(backend: Backend, group: int, key_size: int, value_size: int, *types: CacheType) -> bool:
+    if "f32" in types:
         return False
-    pages = jax.eval_shape(lambda: KeyValuePages.empty(1, 1, key_size, value_size, backend, cache_type))
+    pages = jax.eval_shape(
+        lambda: KeyValuePages.empty(1, 1, key_size, value_size, backend, *map(Encoding, types))
+    )
     return Plan.of(backend, group, pages, split=True).stages > 0
 
 

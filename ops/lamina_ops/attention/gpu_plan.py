@@ -6,7 +6,8 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from lamina_ops.attention.pages import GROUP, KeyValuePages
+from lamina_ops.attention.encoding import GROUP
+from lamina_ops.attention.pages import KeyValuePages
 from lamina_ops.backend import Backend
 
 TILE = 64  # rows of a tensor-core product, slots of a page, and 16-bit numbers in a swizzled line

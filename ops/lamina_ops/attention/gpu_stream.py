@@ -7,9 +7,10 @@ import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
 
+from lamina_ops.attention.encoding import GROUP
 from lamina_ops.attention.gpu_plan import TILE, Plan
 from lamina_ops.attention.gpu_registers import COLUMN, across, copy, fence, indices, load, plgpu, swizzled
-from lamina_ops.attention.pages import GROUP, Pool
+from lamina_ops.attention.pool import Pool
 
 Range = tuple[jax.Array, jax.Array]  # the first and last slot, counted from a page's start
 

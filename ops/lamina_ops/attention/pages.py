@@ -1,97 +1,19 @@
 """Keys and values in pages, and where a batch's rows are in them."""
 
 import dataclasses
-import math
-from typing import Any, Literal
+from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Int
 
+from lamina_ops.attention.encoding import CacheType, Encoding
+from lamina_ops.attention.pool import Pool
 from lamina_ops.backend import Backend
 
-CacheType = Literal["f32", "f16", "bf16", "q8_0", "q4_0"]
-STORED_AS = {"f32": jnp.float32, "f16": jnp.float16, "bf16": jnp.bfloat16, "q8_0": jnp.int8, "q4_0": jnp.int8}
-GROUP = 32  # numbers that share a scale
 
-
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class Pool:
-    """One vector of `size` numbers for each head and slot: a layer's keys, or its values.
-
-    Vectors are padded with zeros to the width that the back end's kernels need. A q8_0 or q4_0 number is
-    its signed code times its group's scale. In q4_0, byte `i` holds code `i` in its low half, and in its
-    high half the code that is half the padded size further on.
-    """
-
-    data: Array  # [heads, pages, page size, stored size], with the last two swapped if `transposed`
-    scales: Float[Array, "heads pages groups page_size"] | None  # a TPU pads a short last axis to 128
-    type: CacheType = dataclasses.field(metadata={"static": True})
-    size: int = dataclasses.field(metadata={"static": True})
-    transposed: bool = dataclasses.field(metadata={"static": True})
-
-    @classmethod
-    def empty(
-        cls, heads: int, pages: int, size: int, type: CacheType, backend: Backend, transposed: bool = False
-    ) -> "Pool":
-        quantized, per_byte = STORED_AS[type] == jnp.int8, 2 if type == "q4_0" else 1
-        multiple = math.lcm(1 if transposed else backend.tiling.head_multiple, GROUP if quantized else 1)
-        stored = math.ceil(size / per_byte / multiple) * multiple
-        page = (stored, backend.page_size) if transposed else (backend.page_size, stored)
-        groups, sublanes = stored * per_byte // GROUP, backend.tiling.sublanes
-        groups += -groups % sublanes if groups > sublanes else 0
-        scales = jnp.zeros((heads, pages, groups, backend.page_size), jnp.float32) if quantized else None
-        return cls(jnp.zeros((heads, pages, *page), STORED_AS[type]), scales, type, size, transposed)
-
-    @property
-    def page_size(self) -> int:
-        return self.data.shape[-1 if self.transposed else -2]
-
-    @property
-    def padded_size(self) -> int:
-        return self.data.shape[-2 if self.transposed else -1] * (2 if self.type == "q4_0" else 1)
-
-    def write(self, slots: Int[Array, " rows"], vectors: Float[Array, "rows heads size"]) -> "Pool":
-        """`slots` count through the whole pool. A negative one writes nothing."""
-        (heads, pages), page_size = self.data.shape[:2], self.page_size
-        data, scales = self._encode(jnp.pad(vectors, ((0, 0), (0, 0), (0, self.padded_size - self.size))))
-        page, slot = jnp.where(slots < 0, pages, slots // page_size), slots % page_size
-        if self.transposed:
-            return dataclasses.replace(self, data=self.data.at[:, page, :, slot].set(data, mode="drop"))
-        # Written as whole rows of a matrix and as single numbers, which no device needs to lay out afresh.
-        page = jnp.where(slots[:, None] < 0, heads * pages, jnp.arange(heads) * pages + page[:, None])
-        rows = page * page_size + slot[:, None]
-        data = self.data.reshape(-1, data.shape[-1]).at[rows].set(data, mode="drop").reshape(self.data.shape)
-        if self.scales is not None and scales is not None:
-            places = page[..., None], jnp.arange(scales.shape[-1]), slot[:, None, None]
-            by_page = self.scales.reshape(-1, *self.scales.shape[2:])
-            scales = by_page.at[places].set(scales, mode="drop").reshape(self.scales.shape)
-        return dataclasses.replace(self, data=data, scales=scales)
-
-    def read(self, pages: Int[Array, " *pages"]) -> Float[Array, "heads *pages page_size size"]:
-        data = self.data[:, pages].swapaxes(-1, -2) if self.transposed else self.data[:, pages]
-        if self.type == "q4_0":
-            data = jnp.concatenate([data << 4 >> 4, data >> 4], axis=-1)
-        values = data[..., : self.size].astype(jnp.float32)
-        if self.scales is None:
-            return values
-        return values * self.scales[:, pages].swapaxes(-1, -2).repeat(GROUP, axis=-1)[..., : self.size]
-
-    def _encode(self, vectors: jax.Array) -> tuple[jax.Array, jax.Array | None]:
-        if self.scales is None:
-            return vectors.astype(self.data.dtype), None
-        groups = vectors.reshape(*vectors.shape[:-1], -1, GROUP)
-        low, high = groups.min(-1), groups.max(-1)
-        # In q4_0 the number of the largest size gets the code -8, which has no positive twin.
-        scales = (
-            jnp.maximum(-low, high) / 127 if self.type == "q8_0" else jnp.where(-low > high, low, high) / -8
-        )
-        codes = jnp.rint(groups / jnp.where(scales == 0, 1, scales)[..., None]).reshape(vectors.shape)
-        if self.type == "q8_0":
-            return codes.astype(jnp.int8), scales
-        first, second = jnp.split(jnp.minimum(codes, 7).astype(jnp.int8), 2, axis=-1)
-        return first & 15 | second << 4, scales
+def default_cache_type(backend: Backend) -> CacheType:
+    return "f32" if backend.precision == "exact" else backend.tiling.half_float
 
 
 @jax.tree_util.register_dataclass
@@ -110,13 +32,19 @@ class KeyValuePages:
         key_size: int,
         value_size: int,
         backend: Backend,
-        type: CacheType | None = None,
+        keys: Encoding | None = None,
+        values: Encoding | None = None,
     ) -> "KeyValuePages":
-        """By default in float32 for exact precision, and otherwise in the device's 16-bit float."""
-        type = type or ("f32" if backend.precision == "exact" else backend.tiling.half_float)
-        across_lanes = backend.cpu is not None and type in ("f32", "f16")
-        keys = Pool.empty(heads, pages, key_size, type, backend, transposed=across_lanes)
-        return cls(keys, Pool.empty(heads, pages, value_size, type, backend))
+        """Keys default to `default_cache_type`, and values to what the keys are."""
+        keys = keys or Encoding(default_cache_type(backend))
+        return cls(
+            Pool.empty(heads, pages, key_size, keys, backend, transposed=backend.cpu is not None),
+            Pool.empty(heads, pages, value_size, values or keys, backend),
+        )
+
+    @property
+    def encodings(self) -> tuple[Encoding, Encoding]:
+        return self.keys.encoding, self.values.encoding
 
 
 @jax.tree_util.register_dataclass

@@ -14,7 +14,9 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
-from lamina_ops.attention.pages import GROUP, CacheType, KeyValuePages, Pool, Scoring, Sight
+from lamina_ops.attention.encoding import GROUP, CacheType, Encoding
+from lamina_ops.attention.pages import KeyValuePages, Scoring, Sight
+from lamina_ops.attention.pool import Pool
 from lamina_ops.attention.ragged import Tiles
 from lamina_ops.attention.xla import LOWEST_PEAK, capped
 from lamina_ops.backend import Backend
@@ -56,9 +58,11 @@ class Blocks:
         return 4 * self.lines * (2 * operands + state + at_work) + stretches
 
 
-def supports(backend: Backend, group: int, key_size: int, value_size: int, cache_type: CacheType) -> bool:
-    pages = jax.eval_shape(lambda: KeyValuePages.empty(1, 1, key_size, value_size, backend, cache_type))
-    return cache_type != "f16" and Blocks.choose(MOST_LINES, group, pages).vmem_bytes(pages) <= VMEM_BUDGET
+def supports(backend: Backend, group: int, key_size: int, value_size: int, *types: CacheType) -> bool:
+    pages = jax.eval_shape(
+        lambda: KeyValuePages.empty(1, 1, key_size, value_size, backend, *map(Encoding, types))
+    )
+    return "f16" not in types and Blocks.choose(MOST_LINES, group, pages).vmem_bytes(pages) <= VMEM_BUDGET
 
 
 def attend(

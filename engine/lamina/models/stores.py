@@ -1,0 +1,69 @@
+"""What a layer keeps between steps. A store holds no data: it builds that state, and edits it by slot."""
+
+import dataclasses
+from typing import Any, Protocol
+
+import jax
+import jax.numpy as jnp
+
+import lamina_ops as ops
+from lamina.models.rope import Rotation
+from lamina_ops.attention.pool import Slots
+
+
+class Store(Protocol):
+    """`Decoder` describes these. With an `axis`, `taken` is that of all the shards along it together."""
+
+    def empty(self, pages: int) -> Any: ...
+
+    def move(self, state: Any, sources: Slots, targets: Slots, shifts: jax.Array, turn: Rotation) -> Any: ...
+
+    def take(self, state: Any, slots: Slots, axis: str | None) -> Any: ...
+
+    def put(self, state: Any, slots: Slots, taken: Any, axis: str | None) -> Any: ...
+
+
+@dataclasses.dataclass(frozen=True)
+class KeyValueStore:
+    backend: ops.Backend
+    heads: int  # on each device
+    copies: int  # how many neighbouring shards hold the same heads
+    key_size: int
+    value_size: int
+    encodings: tuple[ops.Encoding, ops.Encoding]
+
+    def empty(self, pages: int) -> ops.KeyValuePages:
+        return ops.KeyValuePages.empty(
+            pages, self.heads, self.key_size, self.value_size, self.backend, *self.encodings
+        )
+
+    def move(
+        self, state: ops.KeyValuePages, sources: Slots, targets: Slots, shifts: jax.Array, turn: Rotation
+    ) -> ops.KeyValuePages:
+        taken, encoding = self.take(state, sources, None), state.keys.encoding
+        (shifted,) = ops.rotate((encoding.decode(taken["keys"], self.key_size),), *turn, self.backend)
+        taken["keys"] = jax.tree.map(
+            lambda same, other: jnp.where(shifts[:, None, None] == 0, same, other),
+            taken["keys"],
+            encoding.encode(shifted),
+        )
+        return self.put(state, jnp.where(state.keys.holds(sources), targets, -1), taken, None)
+
+    def take(self, state: ops.KeyValuePages, slots: Slots, axis: str | None) -> Any:
+        taken = {"keys": state.keys.take(slots), "values": state.values.take(slots)}
+        if axis is None:
+            return taken
+        return jax.tree.map(
+            lambda x: jax.lax.all_gather(x, axis, axis=1, tiled=True)[:, :: self.copies], taken
+        )
+
+    def put(self, state: ops.KeyValuePages, slots: Slots, taken: Any, axis: str | None) -> ops.KeyValuePages:
+        if axis is not None:
+            heads = self.heads * jax.lax.axis_size(axis) // self.copies
+            if (given := {x.shape[1] for x in jax.tree.leaves(taken)}) != {heads}:
+                raise ValueError(f"the cache has {heads} heads, not {given}")
+            first = jax.lax.axis_index(axis) // self.copies * self.heads
+            taken = jax.tree.map(lambda x: jax.lax.dynamic_slice_in_dim(x, first, self.heads, axis=1), taken)
+        return ops.KeyValuePages(
+            state.keys.put(slots, taken["keys"]), state.values.put(slots, taken["values"])
+        )
