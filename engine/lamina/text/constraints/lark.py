@@ -1,0 +1,62 @@
+"""Every kind of constraint as llguidance's Lark."""
+
+import json
+import re
+from typing import TYPE_CHECKING, Any
+
+from lamina.errors import LaminaError
+from lamina.options.constraints import GRAMMAR_KINDS, ConstraintOptions
+from lamina.text.constraints.guidance import check_size, fault_in, one_line
+from lamina.text.constraints.schema import json_rule
+
+if TYPE_CHECKING:
+    from lamina.text.tokenizer import Tokenizer
+
+
+def lark_of(options: ConstraintOptions, tokenizer: "Tokenizer | None" = None) -> str | None:
+    """The options' grammar, with a `start` rule. GBNF needs the tokenizer to name a token by its text."""
+    given = given_grammar(options)
+    return translate(*given, tokenizer) if given else None
+
+
+def given_grammar(options: ConstraintOptions) -> tuple[str, Any] | None:
+    return next(
+        ((kind, source) for kind in GRAMMAR_KINDS if (source := getattr(options, kind)) is not None), None
+    )
+
+
+def translate(kind: str, source: Any, tokenizer: "Tokenizer | None") -> str:
+    check_size(kind, source if isinstance(source, str) else " ".join(source))
+    match kind:
+        case "grammar":
+            from llguidance.gbnf_to_lark import gbnf_to_lark
+
+            return gbnf_to_lark(source)
+        case "json_schema":
+            return f"start: {json_rule(source)}\n"
+        case "regex":
+            return _from_regex(source)
+        case "choices":
+            return f"start: CHOICE\nCHOICE: {' | '.join(json.dumps(text, ensure_ascii=False) for text in source)}\n"
+        case "scripts":
+            return _from_scripts(source)
+    return source
+
+
+def _from_regex(regex: str) -> str:
+    from llguidance import regex_to_lark
+
+    lark = f"start: /{regex_to_lark(regex, '') or '()'}/\n"
+    if fault := fault_in(lark):
+        raise LaminaError(f"regex: {one_line(fault)}")
+    return lark
+
+
+def _from_scripts(names: tuple[str, ...]) -> str:
+    classes = {name: rf"\p{{Script={name}}}" for name in (*names, "Common", "Inherited")}
+    for name, letters in classes.items():
+        if not re.fullmatch("[A-Za-z_ ]+", name) or fault_in(f"start: /{letters}/"):
+            raise LaminaError(
+                f"scripts: {name!r:.60} is not a Unicode script, such as Latin, Cyrillic or Han"
+            )
+    return f"start: /[{''.join(classes.values())}]*/\n"

@@ -1,0 +1,112 @@
+"""A tokenizer's vocabulary as llguidance sees it."""
+
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+if TYPE_CHECKING:
+    from llguidance import LLMatcher
+
+    from lamina.text.tokenizer import Tokenizer
+
+_SPECIAL = b"\xff"  # llguidance's mark on a token that is not text. UTF-8 never holds this byte.
+
+
+class Tokens:
+    """llguidance gets the real tokens, and after them some that no model has.
+
+    One is its end of text, so that a grammar can name a stop token like any other. The rest serve decoders
+    that drop a space at the start of a text, where "▁word" spells "word", which may be no real token.
+    """
+
+    def __init__(self, tokenizer: "Tokenizer") -> None:
+        from llguidance import LLTokenizer, TokenizerWrapper
+
+        self.tokenizer = tokenizer
+        self.words = -(-len(tokenizer) // 32)
+        self.real = self.mask_of(range(len(tokenizer)))
+        self.stops = self.mask_of(tokenizer.stop_reasons)
+        texts = [tokenizer.token_bytes(token) for token in range(len(tokenizer))]
+        self.textless = self.mask_of(token for token, text in enumerate(texts) if not text) | self.stops
+        texts = [b"" if _SPECIAL in text else text for text in texts]
+        for token in {*tokenizer.control_tokens.values(), *tokenizer.stop_reasons}:
+            texts[token] = _SPECIAL + tokenizer.piece(token).encode()
+
+        spaced = [token for token, text in enumerate(texts) if text.startswith(b" ")]
+        self._probe = next((token for token in spaced if texts[token][1:].isalpha()), None)
+        self.blanks = {token for token in spaced if texts[token] == b" "}
+        self.end = 32 * self.words
+        texts += [b""] * (self.end - len(texts)) + [_SPECIAL + b"<end of text>"]
+        self.unspaced = np.arange(self.end)  # for each token, the one with its text less a leading space
+        if self.drops_space([]):
+            ids = {text: token for token, text in enumerate(texts)}
+            for token in spaced:
+                self.unspaced[token] = ids.setdefault(texts[token][1:], len(texts))
+                if self.unspaced[token] == len(texts):
+                    texts.append(texts[token][1:])
+        self._all_words = -(-len(texts) // 32)
+
+        self.guidance = LLTokenizer(TokenizerWrapper(_Source(tokenizer, texts, self.end)))
+
+    def drops_space(self, before: Sequence[int]) -> bool:
+        """Whether the decoder drops the leading space of a token that follows these."""
+        if self._probe is None or (before and not has(self.textless, before[-1])):
+            return False
+        return not self.tokenizer.decoder(before[-1:]).push(self._probe).startswith(" ")
+
+    def mask_of(self, tokens: Iterable[int]) -> np.ndarray:
+        bits = np.zeros(32 * self.words, bool)
+        bits[list(tokens)] = True
+        return np.packbits(bits, bitorder="little").view(np.uint32)
+
+    def allowed(self, parser: "LLMatcher") -> np.ndarray:
+        """The parser's mask, in which the first `words` words are for real tokens."""
+        mask = np.empty(self._all_words, np.uint32)
+        parser.unsafe_compute_mask_ptr(mask.ctypes.data, mask.nbytes)
+        return mask
+
+
+def has(mask: np.ndarray, token: int) -> bool:
+    return bool(mask.item(token >> 5) >> (token & 31) & 1)
+
+
+class _Source:
+    """What llguidance builds its tokenizer from. It calls this on text that a grammar leaves no choice
+    about, and allows only the first token, so that the model reads such text in the tokens it knows."""
+
+    bos_token_id = None
+
+    def __init__(self, tokenizer: "Tokenizer", texts: list[bytes], end: int) -> None:
+        self.tokens = texts
+        self.eos_token_id = end
+        self._tokenizer = tokenizer
+        self._longest = max(map(len, texts))
+
+    def __call__(self, text: bytes) -> list[int]:
+        # llguidance looks at five tokens at most, and asks again after each, so a long text is cut.
+        start = text[: 8 * self._longest].decode(errors="ignore")
+        text = start.encode()
+        # After a line break, a tokenizer that puts a space before a text puts none before this one.
+        for lead in ("", "\n"):
+            ids = self._tokenizer.encode(lead + start, add_bos=False)
+            spelled = b"".join(self.tokens[token] for token in ids)
+            while lead and len(spelled) > len(text):
+                spelled = spelled[len(self.tokens[ids.pop(0)]) :]
+            if spelled == text:
+                return ids
+        return self._longest_first(text)  # the tokenizer normalizes this text into another
+
+    def _longest_first(self, text: bytes) -> list[int]:
+        ids = []
+        while text:
+            size = next((n for n in range(self._longest, 1, -1) if text[:n] in self._ids), 1)
+            # Where no token fits, the end of text stands in, which the matcher reports as a dead end.
+            ids.append(self._ids.get(text[:size], self.eos_token_id))
+            text = text[size:]
+        return ids
+
+    @cached_property
+    def _ids(self) -> dict[bytes, int]:
+        return {text: token for token, text in enumerate(self.tokens[: self.eos_token_id])}
