@@ -11,7 +11,8 @@ from lamina_ops.backend import Backend, implementations
 from lamina_ops.matmul.api import grouped_matmul, matmul, matmul_implementation, matmuls
 from lamina_ops.quant.formats import FORMATS
 from lamina_ops.quant.matrix import QuantizedMatrix
-from lamina_ops.rowwise.api import cutoff, rms_norm, rotate, softmax_summary, swiglu
+from lamina_ops.rowwise.api import rms_norm, rotate, softmax_summary, swiglu
+from lamina_ops.sampling.api import draw_tokens, top_tokens
 
 __all__ = [
     "FORMATS",
@@ -22,7 +23,7 @@ __all__ = [
     "QuantizedMatrix",
     "attention_implementation",
     "causal_attention",
-    "cutoff",
+    "draw_tokens",
     "default_cache_type",
     "grouped_matmul",
     "implementations",
@@ -34,4 +35,5 @@ __all__ = [
     "rotate",
     "softmax_summary",
     "swiglu",
+    "top_tokens",
 ]

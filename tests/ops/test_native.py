@@ -48,7 +48,7 @@ def test_kernels_compile_for_every_instruction_set(name, formats, monkeypatch):
         heads = ops.rms_norm(ops.swiglu(x, x, target), x[0], 1e-5, target).reshape(len(x), 4, 64)
         (heads,), rows = ops.rotate((heads,), x[:, :64], x[:, :64], target), jnp.arange(len(x))
         ops.paged_attention(heads, heads, heads, pages, ops.Placement(rows, rows, rows[None]), target, 1.0)
-        ops.cutoff(x, x, ops.softmax_summary(x, target)[1], target)
+        ops.top_tokens(x, ops.softmax_summary(x, target)[0], 4, target)
         return [ops.matmul(x, matrix, target) for matrix in matrices]
 
     matrices = [ops.QuantizedMatrix.abstract(ops.FORMATS[format], 64, 256) for format in formats]

@@ -54,16 +54,6 @@ def test_softmax_summary(backend):
     assert list(np.isnan(ops.softmax_summary(logits, backend)[1])) == [True] * 3 + [False] * 6
 
 
-def test_cutoff_equals_a_sort(backend):
-    scores, share = normal(9, 1001), np.float32([1e-9, 0.1, 0.3, 0.5, 0.5, 0.7, 0.9, 0.99, 1])
-    scores[3], scores[7, :500] = scores[3].round(), -np.inf
-    weights = np.random.default_rng(1).integers(0, 9, scores.shape).astype(np.float32)  # sums are exact
-    order = np.argsort(-scores, axis=1)
-    held = np.take_along_axis(weights, order, axis=1).cumsum(axis=1)
-    last = order[np.arange(9), (held >= share[:, None] * held[:, -1:]).argmax(axis=1)]
-    check(lambda *x: ops.cutoff(*x, backend), scores[np.arange(9), last], scores, weights, share, rtol=0)
-
-
 def test_grad_and_vmap(backend):
     def tuned(x):
         return ops.softmax_summary(ops.swiglu(ops.rms_norm(x, x[0], 1e-5, backend), x, backend), backend)[

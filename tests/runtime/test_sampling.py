@@ -18,7 +18,7 @@ def draw(request):
         sampling = Sampling(*(np.broadcast_to(x, DRAWS) for x in settings))
         keys = jax.random.key_data(jax.random.split(jax.random.key(0), DRAWS)) if key is None else key
         rows = np.tile(logits, (DRAWS, 1))
-        return map(np.asarray, sample(rows, sampling, keys, Backend.choose(request.param)))
+        return map(np.asarray, sample(rows, sampling, keys, Backend.choose(request.param))[:2])
 
     return draw
 

@@ -210,4 +210,5 @@ def _sampling(owners: list[Request], size: int) -> tuple[Sampling, np.ndarray]:
         if (options := request.options).temperature:
             temperature[row], top_k[row], top_p[row] = options.temperature, options.top_k, options.top_p
             draws[row], keys[row] = request.draws, request.key
-    return Sampling(temperature, top_k, top_p, draws, np.full(size, -1, np.int32)), keys
+    targets, min_p = np.full(size, -1, np.int32), np.zeros(size, np.float32)
+    return Sampling(temperature, top_k, top_p, draws, targets, min_p), keys

@@ -74,20 +74,3 @@ def softmax_summary(
     """Each row's first largest entry, and its log-sum-exp, which is NaN if the row holds NaN or +inf."""
     rows, width = logits.shape
     return _run(backend, xla.softmax_summary, cpu.softmax_summary, live, _floats(logits, rows, width))
-
-
-@functools.partial(jax.jit, static_argnames="backend")
-def cutoff(
-    scores: Float[Array, "rows width"],
-    weights: Float[Array, "rows width"],
-    share: Float[Array, " rows"],
-    backend: Backend,
-    live: Int[Array, ""] | None = None,
-) -> Float[Array, " rows"]:
-    """The highest score such that the entries at or above it hold `share`, in (0, 1], of the row's weight.
-
-    It bisects on the score's bits, so nothing is sorted.
-    """
-    rows, width = weights.shape
-    arrays = _floats(scores, rows, width), _floats(weights, rows, width), _floats(share, rows)
-    return _run(backend, xla.cutoff, cpu.cutoff, live, *jax.lax.stop_gradient(arrays))

@@ -16,7 +16,6 @@ from lamina_ops.native.rows import pad_to, row_job
 
 CHAINS = 4  # independent sums, as one would wait on each addition
 STRIDE = CHAINS * LANES
-LOWEST_KEY = -(2**31)
 
 
 def _fold(width: Value, start: Value, term: Callable[[Value], Value], combine: Callable[..., Any]) -> Value:
@@ -122,31 +121,3 @@ def softmax_summary(cpu: Cpu, live: jax.Array, logits: jax.Array) -> tuple[jax.A
     )  # fmt: skip
     index, value = cpu.launch([[job]], [best, log_total])
     return index, value
-
-
-def _ordered(bits: Value) -> Value:
-    return bits.code.where(bits < 0, LOWEST_KEY - bits, bits)
-
-
-def _bisect(
-    code: Code, row: Value, *, scores: Pointer, weights: Pointer, share: Pointer, keys: Pointer, out: Pointer,
-    width: Value,
-) -> None:  # fmt: skip
-    keys, weights = keys + row * width, weights + row * width
-    for at in code.range(0, width, LANES):
-        keys[at] = _ordered(scores.load(row * width + at).view(I32))
-    needed, found = share[row] * _sum(width, weights.load), code.variable(code.value(LOWEST_KEY, I32))
-    for index in code.range(0, 32):
-        higher = found.value + (code.value(1, I32) << (31 - index).to(I32))
-        above = _sum(width, lambda at: code.where(keys.load(at) >= higher, weights.load(at), 0.0))  # noqa: B023
-        found.value = code.where(above >= needed, higher, found.value)
-    out[row] = _ordered(found.value).view(F32)
-
-
-def cutoff(cpu: Cpu, live: jax.Array, scores: jax.Array, weights: jax.Array, share: jax.Array) -> jax.Array:
-    padded, out = pad_to(scores, STRIDE), Output(share.shape)
-    job = row_job(
-        _bisect, scores.shape, Input(live), scores=Input(padded), weights=Input(pad_to(weights, STRIDE)),
-        share=Input(share), keys=Output(padded.shape, jnp.int32), out=out, width=Size(padded.shape[1]),
-    )  # fmt: skip
-    return cpu.launch([[job]], [out])[0]

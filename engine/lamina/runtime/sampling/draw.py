@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import hashlib
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
@@ -12,8 +12,17 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Int
 
 import lamina_ops as ops
+from lamina.options.sampling import MAX_TOP_LOGPROBS
+from lamina_ops.sampling.settings import Basics, Extras
 
-TINY = 1e-30
+NO_TOKEN = -1
+
+
+class Full(NamedTuple):
+    """What the samplers beyond temperature, top-k, top-p and min-p need."""
+
+    extras: Extras
+    top_logprobs: Int[ArrayLike, " rows"]
 
 
 @jax.tree_util.register_dataclass
@@ -25,19 +34,21 @@ class Sampling:
     top_k: Int[ArrayLike, " *rows"] = 0
     top_p: Float[ArrayLike, " *rows"] = 1.0
     draws: Int[ArrayLike, " *rows"] = 0  # tokens generated so far, which are folded into the key
-    targets: Int[ArrayLike, " *rows"] = -1  # if not negative, whose log-probability to return
+    targets: Int[ArrayLike, " *rows"] = -1  # if not negative, the row only scores this token
+    min_p: Float[ArrayLike, " *rows"] = 0.0
+    full: Full | None = None
 
 
 class Details(NamedTuple):
-    top_tokens: Int[Array, "rows top"]
+    top_tokens: Int[Array, "rows top"]  # the likeliest first, and NO_TOKEN past those that the row asked for
     top_logprobs: Float[Array, "rows top"]
-    surprises: Float[Array, " rows"]
+    surprises: Float[Array, " rows"]  # in bits, as Mirostat saw them; 0 for a row without it
 
 
-def request_key(seed: int, prompt_ids: Sequence[int], sample_index: int = 0) -> np.ndarray:
+def request_key(seed: int, prompt_ids: Sequence[int] | np.ndarray, sample_index: int = 0) -> np.ndarray:
     """A threefry key's data. Prompts that share a seed still draw independently."""
-    digest = hashlib.blake2b(np.array([seed, sample_index, *prompt_ids], "<u8").tobytes(), digest_size=8)
-    return np.frombuffer(digest.digest(), "<u4")
+    words = np.array([seed, sample_index], "<u8").tobytes() + np.asarray(prompt_ids, "<i8").tobytes()
+    return np.frombuffer(hashlib.blake2b(words, digest_size=8).digest(), "<u4")
 
 
 @functools.partial(jax.jit, static_argnames="backend")
@@ -48,49 +59,44 @@ def sample(
     backend: ops.Backend,
     live: Int[Array, ""] | None = None,
 ) -> tuple[Int[Array, " rows"], Float[Array, " rows"], Details | None]:
-    """A token for each row, and its log-probability under the logits as given, which is NaN if one is.
+    """A token for each row, its log-probability under the logits as given, and a full `Sampling`'s details.
 
     `key` holds a key for each row, typed or as threefry's data. A single key is split among the rows.
-    Temperature comes first, then top-k, then top-p. Tokens tied with the last one kept are kept too.
+    A row with a NaN or +inf logit has a log-probability of NaN. One in which the mask and the biases allow
+    nothing has NO_TOKEN and -inf. A row with a target has the model's likeliest token, and the target's
+    log-probability.
     """
-    rows, vocabulary = logits.shape
-    temperature, top_k, top_p, draws, targets = (jnp.broadcast_to(x, rows) for x in jax.tree.leaves(sampling))
+    rows, full = len(logits), sampling.full
+    is_live = jnp.arange(rows) < (rows if live is None else live)
+    targets = jnp.broadcast_to(sampling.targets, rows)
+    temperature = jnp.where(is_live & (targets < 0), sampling.temperature, 0)
     best, log_total = ops.softmax_summary(logits, backend, live)
 
-    def logit_of(tokens: jax.Array) -> jax.Array:
-        return jnp.take_along_axis(logits, tokens[:, None], axis=-1, mode="clip")
+    def draw() -> tuple[jax.Array, jax.Array]:
+        uniforms = _uniforms(key, jnp.broadcast_to(sampling.draws, rows))
+        basics = Basics(temperature, sampling.top_k, sampling.top_p, sampling.min_p, *uniforms)
+        return ops.draw_tokens(logits, basics, full and full.extras, backend, live)
 
-    def truncate(weights: jax.Array, wanted: jax.Array, floor: Callable[[], jax.Array]) -> jax.Array:
-        def cut() -> jax.Array:
-            return jnp.where(wanted[:, None] & (logits < floor()[:, None]), 0, weights)
+    def logprobs_of(tokens: jax.Array) -> jax.Array:
+        found = jnp.take_along_axis(logits, tokens, axis=-1, mode="clip")
+        return jnp.where(is_live[:, None], jnp.where(tokens < 0, -jnp.inf, found) - log_total[:, None], 0)
 
-        return jax.lax.cond(wanted.any(), cut, lambda: weights)
-
-    def draw() -> jax.Array:
-        all_weights = jnp.exp((logits - logit_of(best)) * (1 / jnp.maximum(temperature, TINY))[:, None])
-        k_share, ones = (jnp.minimum(top_k, vocabulary) - 0.5) / vocabulary, jnp.ones_like(logits)
-        k_weights = truncate(all_weights, top_k > 0, lambda: ops.cutoff(logits, ones, k_share, backend, live))
-        p_share = jnp.maximum(top_p, TINY)
-        weights = truncate(
-            k_weights, top_p < 1, lambda: ops.cutoff(logits, k_weights, p_share, backend, live)
-        )
-        # With the lowest id as the highest score, the cutoff inverts the cumulative distribution.
-        order = -jnp.arange(vocabulary, dtype=jnp.float32)
-        drawn = -ops.cutoff(order, weights, 1 - _uniform(key, draws), backend, live)
-        return jnp.where(temperature > 0, drawn.astype(jnp.int32), best)
-
-    tokens = jax.lax.cond((temperature > 0).any(), draw, lambda: best)
-    logprobs, is_live = (
-        logit_of(jnp.where(targets < 0, tokens, targets))[:, 0] - log_total,
-        jnp.arange(rows) < (rows if live is None else live),
-    )
-    return jnp.where(is_live, tokens, 0), jnp.where(is_live, logprobs, 0), None
+    if full:
+        drawn, surprises = draw()
+        top = ops.top_tokens(logits, full.top_logprobs, MAX_TOP_LOGPROBS, backend, live)
+        top = jnp.where(is_live[:, None], top, NO_TOKEN)
+        details = Details(top, logprobs_of(top), jnp.where(is_live & (drawn >= 0), surprises, 0))
+    else:
+        drawn, details = jax.lax.cond((temperature > 0).any(), lambda: draw()[0], lambda: best), None
+    tokens = jnp.where(is_live, jnp.where((targets >= 0) | jnp.isnan(log_total), best, drawn), 0)
+    return tokens, logprobs_of(jnp.where(targets < 0, tokens, targets)[:, None])[:, 0], details
 
 
-def _uniform(key: jax.Array, draws: jax.Array) -> jax.Array:
+def _uniforms(key: jax.Array, draws: jax.Array) -> jax.Array:
+    """Two independent numbers in [0, 1) for each row."""
     if not jnp.issubdtype(key.dtype, jax.dtypes.prng_key):
         key = jax.random.wrap_key_data(key, impl="threefry2x32")
     keys = key if key.ndim else jax.random.split(key, len(draws))
     # A folded key is itself random bits, and is the same under every JAX setting.
-    bits = jax.random.key_data(jax.vmap(jax.random.fold_in)(keys, draws))[:, 0]
-    return (bits >> 8).astype(jnp.float32) * 2.0**-24
+    bits = jax.random.key_data(jax.vmap(jax.random.fold_in)(keys, draws))[:, :2]
+    return (bits.T >> 8).astype(jnp.float32) * 2.0**-24
