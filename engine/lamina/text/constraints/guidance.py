@@ -2,7 +2,8 @@
 
 import json
 import re
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Any
 
 from lamina.errors import LaminaError
 from lamina.options.constraints import MAX_GRAMMAR_SIZE
@@ -11,7 +12,7 @@ if TYPE_CHECKING:
     from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 _PLACE = re.compile(r"at (\d+)\((\d+)\): ")
-_QUOTED_SOURCE = re.compile(r" *\d* \| .*")
+_QUOTED_SOURCE = re.compile(r" *\d* \| .*| *\^+")
 _REGEX_FAULT = re.compile(r"regex parse error:\n {4}(.*)\n {4}( *)\^.*\nerror: (.*)")
 
 
@@ -20,6 +21,23 @@ def check_size(kind: str, text: str) -> None:
         raise LaminaError(f"{kind} is longer than the limit of {MAX_GRAMMAR_SIZE:,} characters")
     if lone := re.search("[\ud800-\udfff]", text):
         raise LaminaError(f"{kind} is not valid Unicode: it holds the lone surrogate U+{ord(lone[0]):04X}")
+
+
+def is_deeper(limit: int, roots: Iterable[Any], children_of: Callable[[Any], Iterable[Any]]) -> bool:
+    """Whether a depth-first walk passes the limit. llguidance walks by recursion, and overflows its stack."""
+    path, seen = [iter(roots)], set()
+    while path and len(path) <= limit + 1:
+        if (node := next(path[-1], None)) is None:
+            path.pop()
+        elif id(node) not in seen:
+            seen.add(id(node))
+            path.append(iter(children_of(node)))
+    return bool(path)
+
+
+def literal(text: str) -> str:
+    """Lark for exactly this text."""
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f")
 
 
 def new_parser(tokens: "LLTokenizer", lark: str) -> "LLMatcher":

@@ -1,12 +1,12 @@
 """Every kind of constraint as llguidance's Lark."""
 
-import json
 import re
 from typing import TYPE_CHECKING, Any
 
 from lamina.errors import LaminaError
 from lamina.options.constraints import GRAMMAR_KINDS, ConstraintOptions
-from lamina.text.constraints.guidance import check_size, fault_in, one_line
+from lamina.text.constraints.guidance import check_size, fault_in, literal, one_line
+from lamina.text.constraints.lark_source import checked_lark
 from lamina.text.constraints.schema import json_rule
 
 if TYPE_CHECKING:
@@ -29,18 +29,18 @@ def translate(kind: str, source: Any, tokenizer: "Tokenizer | None") -> str:
     check_size(kind, source if isinstance(source, str) else " ".join(source))
     match kind:
         case "grammar":
-            from llguidance.gbnf_to_lark import gbnf_to_lark
+            from lamina.text.constraints.gbnf import lark_from_gbnf
 
-            return gbnf_to_lark(source)
+            return checked_lark(kind, lark_from_gbnf(source, tokenizer))
         case "json_schema":
             return f"start: {json_rule(source)}\n"
         case "regex":
             return _from_regex(source)
         case "choices":
-            return f"start: CHOICE\nCHOICE: {' | '.join(json.dumps(text, ensure_ascii=False) for text in source)}\n"
+            return f"start: CHOICE\nCHOICE: {' | '.join(map(literal, source))}\n"
         case "scripts":
             return _from_scripts(source)
-    return source
+    return checked_lark(kind, source)
 
 
 def _from_regex(regex: str) -> str:
