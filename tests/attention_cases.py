@@ -122,4 +122,6 @@ CASES = {
     "bf16": Case(type="bf16"),
     "q8_0": Case(key_size=96, value_size=64, type="q8_0"),
     "q4_0": Case(key_size=96, value_size=64, type="q4_0"),
+    "q8_0-keys": Case(type="q8_0", value_type="bf16", window=100),
+    "q4_0-values": Case(key_size=80, value_size=42, type="bf16", value_type="q4_0", rotated=True),
 }

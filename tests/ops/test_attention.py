@@ -19,7 +19,16 @@ def test_matches_the_definition(name, case):
 
 
 @every_implementation
-@pytest.mark.parametrize("case", [Case(type="f32"), Case(window=37, has_sinks=True)])
+@pytest.mark.parametrize(
+    "case",
+    [
+        Case(type="f32"),
+        Case(window=37, has_sinks=True),
+        Case(key_size=80, lengths=(70, 1, 9), type="q4_0", value_type="q8_0", rotated=True),
+        pytest.param(Case(value_size=96, type="q8_0", value_type="q4_0", window=37), marks=pytest.mark.slow),
+        pytest.param(Case(type="bf16", rotated=True), marks=pytest.mark.slow),
+    ],
+)
 def test_same_bits_in_prefill_chunks_and_decode(name, case):
     whole = case.run(ops.Backend.choose(name, threads=1), [case.rows], 256)
     for rows, count, size in [(case.rows, 13, 16), (sorted(case.rows, key=lambda row: row[1]), 2, 2)]:

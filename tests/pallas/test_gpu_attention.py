@@ -42,7 +42,7 @@ def run(name, case, steps, size):
 def assert_matches_the_definition(case, results):
     # Queries, weights, keys and values each take a rounding of half an epsilon. That is two epsilons of a
     # value, and the values' deviation is 1: allow for two deviations.
-    bound = 4 * float(jnp.finfo(jnp.bfloat16 if case.type == "bf16" else jnp.float16).eps)
+    bound = 4 * float(jnp.finfo(jnp.bfloat16 if "bf16" in (case.type, case.value_type) else jnp.float16).eps)
     for result, expected in zip(results, case.expected(ops.Backend()), strict=True):
         np.testing.assert_allclose(result, expected, rtol=0, atol=bound)
 
@@ -54,7 +54,7 @@ def test_matches_the_definition(case):
 
 
 @interpreted
-@pytest.mark.parametrize("case", ["window", "capped-with-sinks", "bf16", "q8_0", "q4_0"])
+@pytest.mark.parametrize("case", ["window", "capped-with-sinks", "bf16", "q8_0", "q4_0", "q4_0-values"])
 def test_matches_the_definition_with_mma(case):
     assert_matches_the_definition(CASES[case], run("gpu-mma", CASES[case], [CASES[case].rows], 256))
 
@@ -106,6 +106,8 @@ def test_huge_products_stay_finite():
         *[(rows, Case(32, 8, 128, 128)) for rows in (1, 64, 2048)],
         (16, Case(32, 8, 128, 128, type="q8_0")),
         (512, Case(32, 8, 128, 128, type="q4_0")),
+        (16, Case(32, 8, 128, 128, type="bf16", value_type="q4_0", rotated=True)),
+        (512, Case(32, 8, 128, 128, type="q8_0", value_type="bf16")),
         (512, Case(9, 3, 64, 64, type="bf16")),
         (1, Case(8, 4, 256, 256, soft_cap=50.0, window=4096)),
         (1, Case(64, 8, 32, 32, has_sinks=True)),

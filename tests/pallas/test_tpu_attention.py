@@ -21,6 +21,7 @@ LARGER = {
     "latent-q8_0": Case(16, 1, 576, 512, lengths=(40, 1), type="q8_0"),
     "wide-q4_0": Case(2, 1, 320, 256, lengths=(270,), type="q4_0"),
     "f32": Case(2, 1, lengths=(20,), type="f32"),
+    "f16": Case(2, 1, lengths=(20,), type="f16"),
 }
 
 
@@ -32,12 +33,18 @@ def no_races(capfd):
 
 class WithRoundedOperands(Case):
     def by_definition(self, q, k, v):
-        scaled, k, v = (x.astype(jnp.bfloat16).astype(float) for x in (self.scale * q, k, v))
+        turn = ops.Encoding("f32", self.rotated).turn  # they are rounded in the basis that is stored
+        scaled, k, v = (
+            np.asarray(turn(turn(x).astype(jnp.bfloat16).astype(np.float32)), float)
+            for x in (self.scale * q, k, v)
+        )
         return super().by_definition(scaled / self.scale, k, v)
 
 
 def abstract_pages(*shape, type):
-    return jax.eval_shape(lambda: ops.KeyValuePages.empty(*shape, LOWERED, ops.Encoding(type)))
+    return jax.eval_shape(
+        lambda: ops.KeyValuePages.empty(*shape, LOWERED, *map(ops.Encoding, type.split("/")))
+    )
 
 
 @pytest.mark.parametrize("case", (CASES | LARGER).values(), ids=CASES | LARGER)
@@ -99,16 +106,13 @@ def test_vmap():
     np.testing.assert_array_equal(jax.vmap(attend)(np.stack([q, -q]))[1], attend(-q))
 
 
-def test_float16_pages_are_left_to_xla():
-    assert attention_implementation(4, abstract_pages(1, 1, 128, 128, type="f16"), LOWERED) == "xla"
-
-
 @pytest.mark.parametrize(
     ("rows", "heads", "kv_heads", "key_size", "value_size", "type"),
     [
         *((rows, 32, 8, 128, 128, "bf16") for rows in (1, 64, 2048)),
         (64, 32, 8, 128, 128, "q8_0"),
         (2048, 28, 4, 128, 128, "q4_0"),
+        (64, 32, 8, 128, 128, "f16/q4_0"),
         (256, 128, 1, 576, 512, "q8_0"),
     ],
 )

@@ -10,6 +10,7 @@ from jax.sharding import Mesh
 
 from lamina.loading import Checkpoint, Tensor
 from lamina.models.sharding import TENSOR, Cut
+from lamina.options.cache import CacheOptions, cache_rules
 from lamina_ops import FORMATS, Backend, Encoding, QuantizedMatrix, default_cache_type
 
 MAX_COUNT = 1 << 24  # of anything that a key counts: layers, heads, columns, positions
@@ -25,12 +26,21 @@ class Part(NamedTuple):
 class Blueprint:
     """Hands a family its settings, and stand-ins for its tensors in the shapes that one device holds."""
 
-    def __init__(self, checkpoint: Checkpoint, backend: Backend, mesh: Mesh | None = None) -> None:
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        backend: Backend,
+        mesh: Mesh | None = None,
+        cache: CacheOptions | None = None,
+    ) -> None:
         self.checkpoint, self.backend, self.mesh, self.error = checkpoint, backend, mesh, checkpoint.error
         self.architecture = checkpoint.setting("general.architecture", str)
         self.shards = 1 if mesh is None else mesh.shape[TENSOR]
         self._parts: dict[int, Part] = {}  # by the id of each one's stand-in
         self._unclaimed = dict(checkpoint.tensors)
+        cache = cache or CacheOptions()
+        self._cache_rules = cache_rules(cache.kv_cache) if cache.kv_cache else []
+        self._rotates = cache.kv_hadamard
 
     def setting(self, key: str, kind: type, *default: Any) -> Any:
         """A key under the architecture's name."""
@@ -44,8 +54,17 @@ class Blueprint:
 
     def cache_encodings(self, layer: int) -> tuple[Encoding, Encoding]:
         """Of a layer's keys and of its values."""
-        encoding = Encoding(default_cache_type(self.backend))
-        return encoding, encoding
+        layers = self.count("block_count")
+        types: tuple[Any, Any] = (default_cache_type(self.backend),) * 2
+        for rule in self._cache_rules:
+            if rule.layers and rule.layers.stop > layers:
+                raise self.error(
+                    f"kv_cache names layer {rule.layers[-1]}, but the layers are 0 to {layers - 1}"
+                )
+            if rule.layers is None or layer in rule.layers:
+                types = rule.keys, rule.values
+        keys, values = (Encoding(type, self._rotates and Encoding(type).is_quantized) for type in types)
+        return keys, values
 
     def has(self, name: str) -> bool:
         return name in self.checkpoint.tensors

@@ -2,7 +2,11 @@
 
 import collections
 import contextlib
+import dataclasses
+import functools
+import hashlib
 import itertools
+import json
 import mmap
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -14,10 +18,12 @@ import numpy as np
 from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 
+from lamina.loading import Tensor
+from lamina.loading.saved.weights import SavedTensor
 from lamina.models.blueprint import Blueprint, Part, byte_count
 from lamina.models.decoder import Decoder
 from lamina.models.sharding import TENSOR, Sharding
-from lamina_ops import QuantizedMatrix
+from lamina_ops import FORMATS, QuantizedMatrix
 from lamina_ops.backend import default_device
 
 HUGE_PAGE = 2 << 20
@@ -80,12 +86,34 @@ def _read(values: np.ndarray, part: Part, shard: int) -> None:
     if len(shares) == 1:
         values[: len(rows)] = gguf.dequantize(tensor.read(), tensor.type)[rows.start : rows.stop]
     elif columns := shares[1]:
-        block, size = gguf.GGML_QUANT_SIZES[tensor.type]
-        span = slice(columns.start // block * size, columns.stop // block * size)
         for chunk in tensor.chunks(rows):
-            blocks = np.ascontiguousarray(tensor.read_rows(chunk)[:, span])
-            QuantizedMatrix.write_rows(values, chunk.start - rows.start, blocks, tensor.type)
+            _read_chunk(values, chunk.start - rows.start, tensor, chunk, columns)
     tensor.release()
+
+
+def _read_chunk(words: np.ndarray, first: int, tensor: Tensor, rows: range, columns: range) -> None:
+    """Put these rows and columns of the tensor in a matrix's `words`, from its row `first` on."""
+    block, size = gguf.GGML_QUANT_SIZES[tensor.type]
+
+    def span(block_bytes: int) -> slice:
+        return slice(columns.start // block * block_bytes, columns.stop // block * block_bytes)
+
+    if not isinstance(tensor, SavedTensor):
+        blocks = tensor.read_rows(rows)[:, span(size)]
+    elif grid := tensor.repacked.get(layout_name(tensor.type)):
+        repacked = grid.read(rows, span(4 * FORMATS[tensor.type.name].words)).view(np.uint32)
+        tiles, lanes = np.divmod(first + np.arange(len(rows)), words.shape[-1])
+        words.reshape(len(words), -1, words.shape[-1])[tiles, : repacked.shape[1], lanes] = repacked
+        return
+    else:
+        blocks = tensor.blocks.read(rows, span(size))
+    QuantizedMatrix.write_rows(words, first, np.ascontiguousarray(blocks), tensor.type)
+
+
+@functools.cache
+def layout_name(type: gguf.GGMLQuantizationType) -> str:
+    """Changes if the meaning of a repacked block's bits does."""
+    return hashlib.sha256(json.dumps(dataclasses.astuple(FORMATS[type.name])).encode()).hexdigest()[:16]
 
 
 def _arena(sizes: list[int]) -> Iterator[np.ndarray]:

@@ -1,6 +1,7 @@
 """From a source and options to a model, in two parts: the checks, which are quick, then the weights."""
 
 import dataclasses
+import functools
 import os
 from collections.abc import Mapping
 from typing import Any
@@ -17,6 +18,7 @@ from lamina.models.weights import load_weights
 from lamina.options import LoadOptions, parse
 from lamina.runtime.budget import Budget
 from lamina.runtime.forks import refuse_forked_child
+from lamina.saving import fingerprint, save_weights
 from lamina_ops import Backend
 from lamina_ops.backend import default_device
 
@@ -47,7 +49,7 @@ class Setup:
                 backend = Backend.choose(options.implementation, options.precision, options.threads)
         except ValueError as error:
             raise LaminaError(str(error)) from None
-        blueprint = Blueprint(checkpoint, backend, mesh)
+        blueprint = Blueprint(checkpoint, backend, mesh, options)
         model = outline(blueprint)
         return cls(blueprint, model, Budget.plan(model, options, blueprint, devices))
 
@@ -62,7 +64,15 @@ class Setup:
 
     def load_weights(self) -> Decoder:
         self.check_fit()
+        _ = self.fingerprint  # now, since the file may be rewritten later
         return load_weights(self.outline, self.blueprint)
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        return fingerprint(self.blueprint.checkpoint)
+
+    def save_weights(self, path: str | os.PathLike[str]) -> None:
+        save_weights(self.outline, self.blueprint, path)
 
 
 def _start_jax() -> None:

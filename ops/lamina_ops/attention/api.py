@@ -95,11 +95,7 @@ def attention_implementation(
     """Which form `paged_attention` runs on such pages."""
     keys, group = pages.keys, heads // len(pages.keys.data)
     if backend.cpu:
-        return (
-            backend.implementation
-            if {keys.type, pages.values.type} <= {"f32", "f16"} and cpu.rows_that_fit(group, pages)
-            else "xla"
-        )
+        return backend.implementation if cpu.rows_that_fit(group, pages) else "xla"
     case = group, keys.size, pages.values.size, keys.type, pages.values.type
     return pallas.if_it_agrees(backend, "attention", _trial, case, soft_cap, has_sinks)
 

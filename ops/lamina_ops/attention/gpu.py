@@ -88,7 +88,7 @@ def _in_chunks(plan: Plan, x: jax.Array) -> jax.Array:
 def _packed(plan: Plan, q: jax.Array) -> jax.Array:
     """[chunks, rows times heads, key width], with room for a whole tile to be read from the last row."""
     q = _in_chunks(plan, q.swapaxes(0, 1)).swapaxes(1, 2)
-    q = q.reshape(len(q), -1, q.shape[-1]).astype(plan.dtype)
+    q = q.reshape(len(q), -1, q.shape[-1]).astype(plan.key_dtype)
     return jnp.pad(q, ((0, 0), (0, TILE), (0, plan.key_width - q.shape[-1])))
 
 

@@ -104,7 +104,7 @@ class _Block:
         plan, start = self.plan, self.work.tiles.start[tile]
         sums = pl.run_scoped(
             lambda *memory: self._walk(tile, unit, part, last_part, *memory),
-            registers.swizzled((TILE, plan.key_width), plan.dtype),
+            registers.swizzled((TILE, plan.key_width), plan.key_dtype),
             buffers(self.pages.keys, plan.key_width, plan),
             buffers(self.pages.values, plan.value_width, plan),
         )
@@ -170,7 +170,7 @@ class _Block:
             weights = jnp.exp2(scores - across(peak))
             total += weights.sum(1)
             page_values = values.take(stage, (first_slot - base, last_slot - base))
-            mixed = registers.add_product(plan, mixed, weights.astype(plan.dtype), page_values)
+            mixed = registers.add_product(plan, mixed, weights.astype(plan.value_dtype), page_values)
             fetch(page + plan.stages, *([values] if plan.hopper else [keys, values]))
             return Sums(peak, total, mixed)
 

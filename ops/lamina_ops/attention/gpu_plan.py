@@ -8,6 +8,7 @@ import jax.numpy as jnp
 
 from lamina_ops.attention.encoding import GROUP
 from lamina_ops.attention.pages import KeyValuePages
+from lamina_ops.attention.pool import Pool
 from lamina_ops.backend import Backend
 
 TILE = 64  # rows of a tensor-core product, slots of a page, and 16-bit numbers in a swizzled line
@@ -24,6 +25,10 @@ def part_start(part: Any) -> Any:
     return (part * (part + 3)) >> 1
 
 
+def operand_type(pool: Pool) -> Any:
+    return jnp.bfloat16 if pool.type == "bf16" else jnp.float16
+
+
 @dataclasses.dataclass(frozen=True)
 class Plan:
     """A unit is what one block computes for a tile: some query heads of one KV head, and some columns."""
@@ -36,7 +41,8 @@ class Plan:
     key_width: int
     value_chunks: int
     value_width: int  # of a chunk
-    dtype: Any  # of the tensor cores' operands
+    key_dtype: Any  # of the tensor cores' operands: the queries and keys,
+    value_dtype: Any  # and the weights and values
     stages: int  # pages in flight; 0 if not even one fits
 
     @classmethod
@@ -50,12 +56,12 @@ class Plan:
         heads = math.ceil(group / head_chunks)
         heads += heads % (128 // value_width)  # 128 threads share the store of a token's results
 
-        fixed = 2 * TILE * key_width  # the queries
-        stored = keys.data.shape[-1] + min(value_width, values.data.shape[-1])
-        stage = TILE * stored * keys.data.dtype.itemsize
-        if keys.scales is not None:
-            fixed += 2 * TILE * (key_width + value_width)  # a page of each, expanded
-            stage += 4 * TILE * (key_width + values.padded_size) // GROUP
+        fixed, stage = 2 * TILE * key_width, 0  # the queries
+        for pool, width in (keys, key_width), (values, value_width):
+            stage += TILE * min(width, pool.data.shape[-1]) * pool.data.dtype.itemsize
+            if pool.scales is not None:
+                fixed += 2 * TILE * width  # a page, expanded
+                stage += 4 * TILE * pool.padded_size // GROUP
         limit = BLOCK_BYTES[backend.implementation]
         paired, alone = ((room - fixed) // stage for room in (min(limit, PAIRED_BYTES), limit))
         return cls(
@@ -67,7 +73,8 @@ class Plan:
             key_width,
             values.padded_size // value_width,
             value_width,
-            jnp.bfloat16 if keys.type == "bf16" else jnp.float16,
+            operand_type(keys),
+            operand_type(values),
             max(0, min(paired if paired >= 2 else alone, 3 if hopper else 1)),
         )
 

@@ -101,7 +101,7 @@ def add_product(plan: Plan, sums: jax.Array, weights: jax.Array, values: Any) ->
 
 
 def _mma(plan: Plan, sums: jax.Array, left: Any, right: Any) -> jax.Array:
-    left, right = load(left, plgpu.Layout.MMA_LHS(plan.dtype)), load(right, plgpu.Layout.MMA_RHS(plan.dtype))
+    left, right = load(left, plgpu.Layout.MMA_LHS(left.dtype)), load(right, plgpu.Layout.MMA_RHS(right.dtype))
     if plan.interpret:  # the interpreter has no mma
         return sums + jnp.dot(left.astype(jnp.float32), right.astype(jnp.float32))
     return plgpu.mma(sums, left, right)

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 
 from lamina_ops.attention.encoding import GROUP
-from lamina_ops.attention.gpu_plan import TILE, Plan
+from lamina_ops.attention.gpu_plan import TILE, Plan, operand_type
 from lamina_ops.attention.gpu_registers import COLUMN, across, copy, fence, indices, load, plgpu, swizzled
 from lamina_ops.attention.pool import Pool
 
@@ -27,7 +27,7 @@ def buffers(pool: Pool, width: int, plan: Plan) -> list[Any]:
     if pool.scales is None:
         return [data]
     scales = plgpu.SMEM((plan.stages, *pool.scales.shape[2:]), jnp.float32)
-    return [data, scales, swizzled((TILE, width), plan.dtype)]
+    return [data, scales, swizzled((TILE, width), operand_type(pool))]
 
 
 @dataclasses.dataclass(frozen=True)

@@ -23,11 +23,16 @@ def gains(size: int) -> np.ndarray:
 
 def hadamard(x: jax.Array) -> jax.Array:
     """Over the last axis, from elementwise ops, so that a row's bits do not depend on the others."""
-    x = jax.lax.optimization_barrier(x)  # or XLA may fuse a product into the first addition, or not
+    x = _fenced(x)
     for distance, count in stages(x.shape[-1]):
         low, high = jnp.unstack(
             x[..., :count].reshape(*x.shape[:-1], count // distance // 2, 2, distance), axis=-2
         )
         mixed = jnp.stack([low + high, low - high], axis=-2).reshape(*x.shape[:-1], count)
         x = jnp.concatenate([mixed, x[..., count:]], axis=-1)
-    return jax.lax.optimization_barrier(x * gains(x.shape[-1]))
+    return _fenced(x * gains(x.shape[-1]))
+
+
+def _fenced(x: jax.Array) -> jax.Array:
+    """Keeps XLA from merging the arithmetic on either side, in only some programs. A barrier does not."""
+    return jnp.maximum(x, jnp.finfo(x.dtype).min)

@@ -50,9 +50,13 @@ class Pool:
             if encoding.is_quantized
             else None
         )
-        # To write one bfloat16 on a CPU, XLA would widen the whole array.
-        for_pallas = backend.implementation in PALLAS_TILINGS
-        dtype = jnp.uint16 if encoding.type == "bf16" and not for_pallas else STORED_AS[encoding.type]
+        for_pallas, dtype = backend.implementation in PALLAS_TILINGS, STORED_AS[encoding.type]
+        # To write one bfloat16 on a CPU, XLA would widen the whole array. TPU kernels have no float16.
+        if (encoding.type == "bf16" and not for_pallas) or (encoding.type, backend.implementation) == (
+            "f16",
+            "tpu",
+        ):
+            dtype = jnp.uint16
         span = 2 * stored if for_pallas else GROUP
         return cls(jnp.zeros((heads, pages, *page), dtype), scales, encoding, size, transposed, span)
 

@@ -14,10 +14,10 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
-from lamina_ops.attention.encoding import GROUP, CacheType, Encoding
+from lamina_ops.attention.encoding import CacheType, Encoding
 from lamina_ops.attention.pages import KeyValuePages, Scoring, Sight
-from lamina_ops.attention.pool import Pool
 from lamina_ops.attention.ragged import Tiles
+from lamina_ops.attention.tpu_pages import expand, width_of
 from lamina_ops.attention.xla import LOWEST_PEAK, capped
 from lamina_ops.backend import Backend
 from lamina_ops.pallas_tpu import LANES, SUBLANES, VMEM_BUDGET, dot, launch_options, round_up
@@ -48,7 +48,7 @@ class Blocks:
         return self.rows * self.group
 
     def vmem_bytes(self, pages: KeyValuePages) -> int:
-        key, value = _width(pages.keys), _width(pages.values)
+        key, value = width_of(pages.keys), width_of(pages.values)
         page = sum(
             round_up(x.shape[2], SUBLANES) * x.shape[3] * x.dtype.itemsize for x in jax.tree.leaves(pages)
         )
@@ -62,7 +62,7 @@ def supports(backend: Backend, group: int, key_size: int, value_size: int, *type
     pages = jax.eval_shape(
         lambda: KeyValuePages.empty(1, 1, key_size, value_size, backend, *map(Encoding, types))
     )
-    return "f16" not in types and Blocks.choose(MOST_LINES, group, pages).vmem_bytes(pages) <= VMEM_BUDGET
+    return Blocks.choose(MOST_LINES, group, pages).vmem_bytes(pages) <= VMEM_BUDGET
 
 
 def attend(
@@ -89,7 +89,7 @@ def _attend(
 ) -> jax.Array:
     (rows, heads, key_size), kv_heads = q.shape, len(pages.keys.data)
     blocks = Blocks.choose(rows, heads // kv_heads, pages)
-    padding, key_width, value_width = -rows % blocks.rows, _width(pages.keys), _width(pages.values)
+    padding, key_width, value_width = -rows % blocks.rows, width_of(pages.keys), width_of(pages.values)
     # No tile may cross a block of rows, so each block's sequences get numbers of their own.
     apart = sight.sequences + jnp.arange(rows, dtype=jnp.int32) // blocks.rows * len(sight.page_table)
     tiles = Tiles.of(dataclasses.replace(sight, sequences=apart), blocks.rows)
@@ -152,10 +152,6 @@ def _few_rows(group: int) -> int:
     return SUBLANES // math.gcd(SUBLANES, group)
 
 
-def _width(pool: Pool) -> int:
-    return round_up(pool.size, LANES)
-
-
 def _across(x: jax.Array, width: int) -> jax.Array:
     """Widen a number that each line holds in all its lanes."""
     return jnp.concatenate([x] * (width // LANES), axis=1)
@@ -165,18 +161,6 @@ def _sum_of_lanes(x: jax.Array) -> jax.Array:
     """In every lane, to 16 bits. A dot has one order for any count of lines, which a reduction need not."""
     high = x.astype(jnp.bfloat16).astype(jnp.float32)
     return dot(jnp.concatenate([high, x - high], axis=1), jnp.ones((2 * LANES, LANES), jnp.float32))
-
-
-def _expand(pool: Pool, place: tuple[Any, ...]) -> jax.Array:
-    """A buffered page of one head, as [slots, width]."""
-    data, width = pool.data[place], _width(pool)
-    if pool.scales is None:
-        return data
-    codes, scales = data.astype(jnp.int32), pool.scales[place]
-    if pool.type == "q4_0":
-        codes = jnp.concatenate([codes << 28 >> 28, codes >> 4], axis=1)
-    spread = [jnp.broadcast_to(scales[i : i + 1], (GROUP, LANES)) for i in range(width // GROUP)]
-    return codes[:, :width].astype(jnp.float32) * jnp.concatenate(spread).T
 
 
 @dataclasses.dataclass(frozen=True)
@@ -278,7 +262,7 @@ class _Step:
 
     def add_stretch(self, head: Any, buffer: Any, lines: Any, visible: jax.Array, written: jax.Array) -> None:
         keys, values = (
-            jnp.concatenate([_expand(pool, (buffer, page, head)) for page in range(PAGES)])
+            jnp.concatenate([expand(pool, (buffer, page, head)) for page in range(PAGES)])
             for pool in (self.buffers.keys, self.buffers.values)
         )
         # The other slots may hold anything, and zero times NaN is NaN.

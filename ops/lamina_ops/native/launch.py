@@ -14,10 +14,10 @@ import numpy as np
 from llvmlite import ir
 
 from lamina_ops.native import dispatcher, pool
-from lamina_ops.native.code import ADDRESS, F16, F32, I8, I32, I64, Code, Pointer, Value
+from lamina_ops.native.code import ADDRESS, F16, F32, I8, I16, I32, I64, Code, Pointer, Value
 from lamina_ops.native.instructions import InstructionSet
 
-ELEMENTS = {"float32": F32, "float16": F16, "int32": I32, "uint32": I32, "int8": I8}
+ELEMENTS = {"float32": F32, "float16": F16, "int32": I32, "uint32": I32, "uint16": I16, "int8": I8}
 
 
 class Size(int):
