@@ -11,6 +11,8 @@ from lamina.loading.checkpoint import Checkpoint
 from lamina.loading.listing import choose_gguf, has_safetensors
 from lamina.loading.overrides import apply_overrides
 from lamina.loading.quantize import quantize_matrices, writable_type
+from lamina.loading.saved.manifest import is_save
+from lamina.loading.saved.weights import open_saved
 from lamina.loading.settings import file_error
 from lamina.loading.split import open_gguf
 
@@ -34,6 +36,7 @@ def open_checkpoint(
             checkpoint.name = source
         else:
             checkpoint = _open_path(Path(os.path.expanduser(source)))  # noqa: PTH111 (Path's raises on ~typo)
+        checkpoint.note_files()
     except OSError as error:
         raise file_error(source, f"cannot read it: {error.strerror or error}") from error
     if type is not None:
@@ -63,6 +66,8 @@ def _open_path(path: Path) -> Checkpoint:
     if not path.is_dir():
         return open_gguf(path)
     files = [file.name for file in path.iterdir()]
+    if is_save(files):
+        return open_saved(path)
     if has_safetensors(files):
         from lamina.loading.transformers.folder import open_folder  # GGUF files need none of it
 

@@ -2,5 +2,6 @@
 
 from lamina.saving.fingerprints import fingerprint
 from lamina.saving.state import read, write
+from lamina.saving.weights import save_weights
 
-__all__ = ["fingerprint", "read", "write"]
+__all__ = ["fingerprint", "read", "save_weights", "write"]

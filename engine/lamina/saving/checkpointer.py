@@ -11,9 +11,17 @@ import jax
 import numpy as np
 
 
-def store(folder: Path, arrays: dict[str, np.ndarray], *, mappable: bool = False) -> None:
-    """With `mappable`, each array's bytes are a plain file: an uncompressed Zarr array of one chunk."""
-    _run(lambda checkpointer: checkpointer.save(folder, arrays), use_ocdbt=not mappable)
+def store(folder: Path, arrays: dict[str, np.ndarray]) -> None:
+    _run(lambda checkpointer: checkpointer.save(folder, arrays))
+
+
+def store_mappable(folder: Path, content: np.ndarray) -> Path:
+    """Returns a file of exactly these bytes: the one chunk of an uncompressed Zarr array."""
+    _run(lambda checkpointer: checkpointer.save(folder, {"bytes": content}), use_ocdbt=False)
+    file = folder / "bytes" / "0"
+    if file.stat().st_size != content.nbytes:
+        raise OSError("this version of orbax does not write an array as one plain file")
+    return file
 
 
 def restore(folder: Path) -> dict[str, np.ndarray]:
@@ -22,7 +30,7 @@ def restore(folder: Path) -> dict[str, np.ndarray]:
 
 def _run(action: Callable[[Any], Any], use_ocdbt: bool = True) -> Any:
     def run() -> Any:
-        import orbax.checkpoint as ocp  # slow to import
+        import orbax.checkpoint as ocp  # type: ignore[import-untyped]  # slow to import
 
         process = jax.process_index()
         alone = ocp.options.MultiprocessingOptions(primary_host=process, active_processes={process})

@@ -4,9 +4,10 @@ import hashlib
 import json
 
 from lamina.loading import Checkpoint, Tensor
+from lamina.loading.saved.weights import SavedTensor
 from lamina.loading.tensor import MappedTensor
 
-WINDOWS, WINDOW_BYTES = 8, 2048
+WINDOWS, WINDOW_BYTES = 4, 4096
 
 
 def fingerprint(checkpoint: Checkpoint) -> str:
@@ -18,6 +19,8 @@ def fingerprint(checkpoint: Checkpoint) -> str:
 
 
 def tensor_digest(tensor: Tensor) -> str:
+    if isinstance(tensor, SavedTensor):
+        return tensor.digest
     if isinstance(tensor, MappedTensor):
         sample = _windows(tensor)
     elif source := getattr(tensor, "source", None):  # converting its rows would take many times longer

@@ -1,12 +1,10 @@
 """Puts a save in place. Its arrays get a new name each time, so one rename, the manifest's, switches all."""
 
-import contextlib
 import fcntl
 import os
-import re
 import shutil
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -15,12 +13,10 @@ import numpy as np
 from jax.experimental import multihost_utils
 
 from lamina.errors import LaminaError
-from lamina.loading.saved.manifest import MANIFEST, Manifest, read_header
+from lamina.loading.saved.manifest import ARRAYS, MANIFEST, Manifest, locked, read_header
 from lamina.loading.settings import file_error
 
 Fill = Callable[[Path], dict[str, Any]]  # writes arrays into a folder, and returns the manifest's contents
-
-_ARRAYS = re.compile(r"lamina-[0-9a-f]{32}")
 
 
 def as_folder(path: str | os.PathLike[str]) -> Path:
@@ -47,17 +43,6 @@ def save(path: str | os.PathLike[str], kind: str, fingerprint: str, fill: Fill) 
         raise file_error(folder, "cannot save: process 0 failed to write it")
 
 
-@contextlib.contextmanager
-def locked(folder: Path, mode: int = fcntl.LOCK_SH) -> Iterator[None]:
-    """Keeps a writer from removing the arrays that another thread or program is reading or writing."""
-    with contextlib.ExitStack() as stack:
-        with contextlib.suppress(OSError):  # some network file systems have no locks
-            descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
-            stack.callback(os.close, descriptor)
-            fcntl.flock(descriptor, mode)
-        yield
-
-
 def _replace(folder: Path, kind: str, fingerprint: str, fill: Fill) -> None:
     if folder.exists() and not folder.is_dir():
         raise file_error(folder, "cannot save: this is a file, and a save is a folder")
@@ -76,7 +61,7 @@ def _replace(folder: Path, kind: str, fingerprint: str, fill: Fill) -> None:
         (arrays / MANIFEST).replace(folder / MANIFEST)
         _flush(folder)
         for entry in folder.iterdir():  # the earlier save's, and any that a killed writer left
-            if entry != arrays and _ARRAYS.fullmatch(entry.name):
+            if entry != arrays and ARRAYS.fullmatch(entry.name):
                 shutil.rmtree(entry, ignore_errors=True)
 
 
@@ -84,7 +69,7 @@ def _check_replaceable(folder: Path, kind: str) -> None:
     if (folder / MANIFEST).exists():
         if (found := read_header(folder)["kind"]) != kind:
             raise file_error(folder, f"will not replace a save of the kind {found!r} with one of {kind!r}")
-    elif not all(_ARRAYS.fullmatch(entry.name) for entry in folder.iterdir()):
+    elif not all(ARRAYS.fullmatch(entry.name) for entry in folder.iterdir()):
         raise file_error(folder, "will not save into a folder that is neither empty nor a Lamina save")
 
 

@@ -9,10 +9,10 @@ import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
-from lamina.loading.saved.manifest import Manifest, damaged
+from lamina.loading.saved.manifest import Manifest, damaged, locked
 from lamina.loading.settings import file_error
 from lamina.saving import checkpointer
-from lamina.saving.folder import as_folder, locked, save
+from lamina.saving.folder import as_folder, save
 
 CHECKPOINT = "state"
 _SEQUENCES = {"list": list, "tuple": tuple}

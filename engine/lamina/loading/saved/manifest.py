@@ -1,7 +1,12 @@
 """The file that makes a folder a save. It has two lines of JSON: a header, and the body that it checks."""
 
+import contextlib
 import dataclasses
+import fcntl
 import json
+import os
+import re
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, Self
 
@@ -12,6 +17,7 @@ from lamina.errors import LaminaError
 from lamina.loading.settings import file_error
 
 MANIFEST = "lamina.jsonl"
+ARRAYS = re.compile(r"lamina-[0-9a-f]{32}")  # the name of a folder of arrays
 VERSION = 1
 MAX_HEADER_BYTES = 4096
 
@@ -46,6 +52,11 @@ class Manifest:
         return json.dumps(header | {"crc32c": google_crc32c.value(body)}).encode() + b"\n" + body
 
 
+def is_save(files: Iterable[str]) -> bool:
+    """Whether a folder with these entries is a save, or what is left of one."""
+    return any(name == MANIFEST or ARRAYS.fullmatch(name) for name in files)
+
+
 def read_header(folder: Path) -> dict[str, Any]:
     """The first line. Its `format`, `version` and `kind` are the same in every version."""
     if not (folder / MANIFEST).is_file():
@@ -60,6 +71,17 @@ def read_header(folder: Path) -> dict[str, Any]:
         case {"format": "lamina", "version": int(), "kind": str()}:
             return header
     raise damaged(folder, f"{MANIFEST} does not start with Lamina's header")
+
+
+@contextlib.contextmanager
+def locked(folder: Path, mode: int = fcntl.LOCK_SH) -> Iterator[None]:
+    """Keeps a writer from removing the arrays that another thread or program is reading or writing."""
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(OSError):  # some network file systems have no locks
+            descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+            stack.callback(os.close, descriptor)
+            fcntl.flock(descriptor, mode)
+        yield
 
 
 def damaged(folder: Path, cause: str) -> LaminaError:
