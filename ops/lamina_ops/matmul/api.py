@@ -96,9 +96,11 @@ def _matmul(
         form = functools.partial(pallas.kernels("matmul", backend).matmul, backend)
     elif backend.uses_pallas and len(matrices) > 1:
         return tuple(matmul(x, matrix, backend, add, live) for matrix in matrices)
-    return dispatch(
-        _with_vmap_rule(form), reference, live_or_all(live, len(x)), x.astype(jnp.float32), matrices, add
-    )
+    types = "+".join(sorted({matrix.format.name for matrix in matrices}))
+    with jax.named_scope(f"matmul {sum(m.shape[0] for m in matrices)}x{x.shape[1]} {types}"):  # for profiles
+        return dispatch(
+            _with_vmap_rule(form), reference, live_or_all(live, len(x)), x.astype(jnp.float32), matrices, add
+        )
 
 
 def _trial(backend: Backend, format: Format, stacked: bool) -> list[tuple[jax.Array, jax.Array]]:
