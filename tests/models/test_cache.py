@@ -108,6 +108,7 @@ def test_a_mesh_takes_puts_and_moves_what_one_device_does(path):
     run_python(code, path, JAX_NUM_CPU_DEVICES=4)
 
 
+@pytest.mark.slow
 def test_a_q8_0_cache_gives_nearly_the_exact_logits(make_tiny):
     file, tensors = make_tiny(head_size=32)
     logits, expected = (

@@ -1,3 +1,5 @@
+from itertools import product
+
 import gguf
 import jax
 import jax.numpy as jnp
@@ -18,15 +20,23 @@ def test_matches_the_definition(name, case):
         np.testing.assert_allclose(result, expected, atol=1e-5)
 
 
-@every_implementation
+QUANTIZED = Case(key_size=80, lengths=(70, 1, 9), type="q4_0", value_type="q8_0", rotated=True)
+OTHER_TYPES = [
+    Case(value_size=96, type="q8_0", value_type="q4_0", window=37),
+    Case(type="bf16", rotated=True),
+]
+
+
 @pytest.mark.parametrize(
-    "case",
+    ("name", "case"),
     [
-        Case(type="f32"),
-        Case(window=37, has_sinks=True),
-        Case(key_size=80, lengths=(70, 1, 9), type="q4_0", value_type="q8_0", rotated=True),
-        pytest.param(Case(value_size=96, type="q8_0", value_type="q4_0", window=37), marks=pytest.mark.slow),
-        pytest.param(Case(type="bf16", rotated=True), marks=pytest.mark.slow),
+        *product(ops.implementations(), [Case(type="f32"), Case(window=37, has_sinks=True)]),
+        (ops.implementations()[0], QUANTIZED),
+        *(pytest.param(name, QUANTIZED, marks=pytest.mark.slow) for name in ops.implementations()[1:]),
+        *(
+            pytest.param(*pair, marks=pytest.mark.slow)
+            for pair in product(ops.implementations(), OTHER_TYPES)
+        ),
     ],
 )
 def test_same_bits_in_prefill_chunks_and_decode(name, case):

@@ -15,6 +15,7 @@ from lamina_ops.native import compiler, pool
 from lamina_ops.native.instructions import INSTRUCTION_SETS
 
 Q8, Q4, BF16 = ops.Encoding("q8_0", rotated=True), ops.Encoding("q4_0"), ops.Encoding("bf16")
+PAIRS = list(zip(ENCODINGS[::2], ENCODINGS[::-2], strict=True))  # each type plain, and each rotated
 KERNELS = ops.implementations()[:-1]
 
 
@@ -49,7 +50,7 @@ def test_the_rotation_is_sylvesters_matrix(blocks):
     ("name", "size", "keys", "values"),
     [
         *((name, 75, *pair) for name in KERNELS[:1] for pair in [(Q8, Q4), (Q4, BF16)]),
-        *(pytest.param(name, 80, e, e, marks=pytest.mark.slow) for name in KERNELS for e in ENCODINGS),
+        *(pytest.param(name, 80, *pair, marks=pytest.mark.slow) for name in KERNELS for pair in PAIRS),
     ],
 )
 def test_the_kernel_writes_the_references_bits(name, size, keys, values):
@@ -67,7 +68,7 @@ def test_the_kernel_writes_the_references_bits(name, size, keys, values):
 
 @pytest.mark.parametrize(
     "encoding",
-    [Q4, BF16, *(pytest.param(e, marks=pytest.mark.slow) for e in ENCODINGS)],
+    [Q4, *(pytest.param(e, marks=pytest.mark.slow) for e in ENCODINGS)],
     ids=lambda e: e.name,
 )
 def test_what_is_taken_is_the_same_on_every_back_end(encoding):
