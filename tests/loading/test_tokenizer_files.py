@@ -6,7 +6,7 @@ from gguf import TokenType
 from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers, processors
 
 from lamina.loading import open_checkpoint
-from lamina.loading.transformers.pre_tokenizers import PRE_TOKENIZERS
+from lamina.loading.pre_tokenizers import PRE_TOKENIZERS
 
 BYTE_LEVEL = pre_tokenizers.ByteLevel(add_prefix_space=False)
 
@@ -68,13 +68,18 @@ def test_byte_level(make_folder):
     }
 
 
-@pytest.mark.parametrize("name", ["smollm", "llama-bpe", "tekken"])
+@pytest.mark.parametrize(
+    "name", ["smollm", "command-r", "llama-bpe", "smaug-bpe", "tekken", "qwen2", "gpt-4o"]
+)
 def test_pre_tokenizer_names(make_folder, name):
-    if name == "smollm":
+    family = PRE_TOKENIZERS[name]
+    if len(family.patterns) == 2:
         steps = pre_tokenizers.Sequence([pre_tokenizers.Digits(individual_digits=True), BYTE_LEVEL])
     else:
-        steps = split_then_bytes(PRE_TOKENIZERS[name][0]["pattern"]["Regex"])
-    keys = keys_of(make_folder(files={"tokenizer.json": tokenizer_json(steps)}))
+        steps = split_then_bytes(family.patterns[0])
+    tokenizer = tokenizer_json(steps, normalizer=normalizers.NFC() if family.nfc else None)
+    tokenizer["model"]["ignore_merges"] = family.ignore_merges
+    keys = keys_of(make_folder(files={"tokenizer.json": tokenizer}))
     assert (keys["pre"], keys["add_bos_token"]) == (name, False)
 
 
@@ -86,6 +91,9 @@ def test_chat_templates(make_folder):
     assert (keys["chat_template"], keys["chat_template.tool_use"]) == ("D", "T")
     (folder / "chat_template.jinja").write_text("é", encoding="utf-8-sig")
     assert keys_of(folder)["chat_template"] == "é"
+    (folder / "additional_chat_templates").mkdir()
+    (folder / "additional_chat_templates/tool_use.jinja").write_text("U")
+    assert keys_of(folder)["chat_template.tool_use"] == "U"
 
 
 def test_sentencepiece_model(make_folder):
@@ -124,10 +132,9 @@ def test_sentencepiece_scores_come_from_the_merges(make_folder, scheme):
 @pytest.mark.parametrize(
     ("files", "cause"),
     [
-        ({"tokenizer.json": tokenizer_json(split_then_bytes(r"\w+"))}, "unknown pre-tokenizer"),
-        ({"tokenizer.json": tokenizer_json(normalizer=normalizers.Lowercase())}, "Lowercase"),
         ({"tokenizer.json": tokenizer_json(pre_tokenizers.Whitespace())}, "neither byte-level"),
-        ({"tokenizer.json": tokenizer_json() | {"model": {"type": "Unigram"}}}, "'Unigram'"),
+        ({"tokenizer.json": tokenizer_json() | {"model": {"type": "WordLevel"}}}, "'WordLevel'"),
+        ({"tokenizer.json": tokenizer_json() | {"model": {"type": "Unigram"}}}, "with the step ByteLevel"),
         ({"tokenizer.json": tokenizer_json() | {"model": {"vocab": {"a": 128}}}}, "has the id 128"),
         ({"tokenizer.json": tokenizer_json() | {"added_tokens": [1]}}, "malformed"),
         ({"tokenizer.model": "text"}, "not a SentencePiece model"),

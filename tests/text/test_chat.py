@@ -1,3 +1,4 @@
+import tracemalloc
 from datetime import datetime
 
 import pytest
@@ -120,6 +121,9 @@ def repeat(step, start="'ab'"):
         (repeat("[ns.x, ns.x]"), "characters"),
         (repeat("ns.x.replace('a', 'aa')"), "characters"),
         (repeat("ns.x | replace('a', 'aa')"), "characters"),
+        (repeat("{'a': ns.x, 'b': ns.x}.values()"), "characters"),
+        ("{{ range(1000) | map('center', 1000) | list | length }}", "characters"),
+        pytest.param("{{ 1 }}" * 10**5, "too long", id="long"),
     ],
 )
 def test_a_runaway_template_is_stopped(template, cause, monkeypatch):
@@ -127,6 +131,51 @@ def test_a_runaway_template_is_stopped(template, cause, monkeypatch):
     monkeypatch.setattr(sandbox, "MAX_CHARACTERS", 200_000)
     with pytest.raises(LaminaError, match=cause):
         render(template)
+
+
+@pytest.mark.parametrize(
+    "expression",
+    [
+        *(f"'a'.{method}(10**8)" for method in ("center", "ljust", "rjust", "zfill")),
+        "'\\t'.expandtabs(tabsize=10**8)",
+        "'a' | center(99999999)",
+        "'a\\nb' | indent(width=10**8)",
+        "[1] | tojson(indent=10**8)",
+        "[1] | batch(10**7, 0) | list",
+        "'%99999999d' % 1",
+        "'%*d' % (10**8, 1)",
+        "'%99999999d' | format(1)",
+        "'{:>99999999}'.format(1)",
+        "'{:>{}}'.format(1, 10**8)",
+        "('{0}' * 10**4).format(long)",
+        "long.replace('', long)",
+        "long | replace(new=long, old='a')",
+        "long.join(long)",
+        "long | map('upper') | join(long)",
+        "long.translate({97: long})",
+        "long | wordwrap(1, wrapstring=long)",
+        "(1).to_bytes(10**8, 'big')",
+    ],
+)
+def test_a_huge_result_is_refused_before_it_is_made(expression):
+    tokenizer = bpe(template="{% set long = 'a' * 10**4 %}{{ " + expression + " }}")
+    render("{{ 1 }}")  # imports Jinja
+    tracemalloc.start()
+    try:
+        with pytest.raises(LaminaError, match="characters"):
+            tokenizer.render_chat([user("hi")])
+        assert tracemalloc.get_traced_memory()[1] < 10**7
+    finally:
+        tracemalloc.stop()
+
+
+def test_the_same_calls_work_at_a_sound_size():
+    calls = "'a'.center(3) ~ '%2d' % 1 ~ '{:>{}}'.format(1, 2) ~ ('ab' | map('upper') | join('-'))"
+    assert (
+        render("{{ " + calls + " ~ ('a' | replace(new='b', old='a')) ~ ([[1]] | sum(start=[])) }}")
+        == " a  1 1A-Bb[1]"
+    )
+    assert render(repeat("namespace(a=ns.x, b=ns.x)") + "{{ ns }}") == "<Namespace>"
 
 
 @pytest.mark.parametrize(
@@ -139,6 +188,13 @@ def test_a_runaway_template_is_stopped(template, cause, monkeypatch):
         ([{"content": "hi"}], "needs a role"),
         ([{"role": "user", "contents": "hi"}], "has no content"),
         ([user(7)], "must be a string"),
+        ([user([{"type": "image_url"}])], r"messages\[0\]\.content\[0\] .* only text"),
+        ([user("hi") | {"tool_calls": "f"}], "tool_calls must be a list"),
+        (
+            [user("hi") | {"tool_calls": [{"arguments": "{"}]}],
+            r"tool_calls\[0\]\.arguments is not valid JSON",
+        ),
+        ([user("hi") | {"tool_calls": [{"function": {"arguments": "1"}}]}], "must be a JSON object"),
         ([user("\udc80")], "lone surrogate"),
         ([user("hi") | {"file": object()}], "only JSON values"),
     ],

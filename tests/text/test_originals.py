@@ -1,12 +1,17 @@
 """Real vocabularies and templates, against what their makers' own code gives."""
 
+import json
+
 import pytest
 
 from lamina.errors import LaminaError
 from lamina.text import Tokenizer
+from lamina.text.bpe import BYTE_OF
+from text.random_text import merges_for, random_text
 from text.vocabularies import bpe, pieces
 
 VOCABULARIES = [
+    "bert-bge",
     "deepseek-coder",
     "deepseek-llm",
     "falcon",
@@ -53,15 +58,30 @@ def test_vocabulary_gives_the_recorded_ids(shared_data, name):
     expected = [[int(token) for token in line.split()] for line in lines]
     tokenizer = Tokenizer.load(path)
     assert [tokenizer.encode(text, add_bos=False) for text in texts] == expected
-    assert [tokenizer.decode(ids) for ids in expected] == texts
+    if name != "bert-bge":  # which normalizes
+        assert [tokenizer.decode(ids) for ids in expected] == texts
 
 
 def test_an_old_file_loads_once_its_pre_tokenizer_is_named(shared_data):
     path = shared_data / "vocab" / "ggml-vocab-gpt-neox.gguf"
     with pytest.raises(LaminaError, match=r"gpt-neox\.gguf: the file names no pre-tokenizer"):
         Tokenizer.load(path)
-    tokenizer = Tokenizer.load(path, overrides={"tokenizer.ggml.pre": "mpt"})
-    assert tokenizer.encode("Hello world") == [12092, 1533]
+    for naming in ({"pre_tokenizer": "mpt"}, {"overrides": {"tokenizer.ggml.pre": "mpt"}}):
+        assert Tokenizer.load(path, **naming).encode("Hello world") == [12092, 1533]
+
+
+@pytest.mark.parametrize(
+    ("name", "marks"),
+    [
+        ("starcoder", ["<fim_prefix>", "<fim_suffix>", "<fim_middle>"]),
+        ("deepseek-coder", ["<｜begin▁of▁sentence｜>", "<｜fim▁begin｜>", "<｜fim▁hole｜>", "<｜fim▁end｜>"]),
+    ],
+)
+def test_infill_is_spelled_as_the_makers_spell_it(shared_data, name, marks):
+    tokenizer = Tokenizer.load(shared_data / "vocab" / f"ggml-vocab-{name}.gguf")
+    *start, hole, end = marks
+    prompt = "".join([*start, "def f(", hole, "):\n", end])
+    assert tokenizer.apply_infill("def f(", "):\n") == tokenizer.encode(prompt, special=True)
 
 
 def test_phi3_drops_whitespace_after_its_chat_tokens(shared_data):
@@ -99,6 +119,60 @@ def test_smol_chat_gives_the_ids_of_transformers(smol_folder):
         assert tokenizer.apply_chat(chat) == expected
 
 
+@pytest.mark.hub
+@pytest.mark.parametrize(
+    "repo", ["google-bert/bert-base-uncased", "google-bert/bert-base-cased", "openai-community/gpt2"]
+)
+def test_a_repo_encodes_as_its_own_tokenizer(repo):
+    import tokenizers
+
+    text = random_text(6000)
+    assert Tokenizer.load(repo).encode(text) == tokenizers.Tokenizer.from_pretrained(repo).encode(text).ids
+
+
+@pytest.mark.hub
+def test_t5_encodes_as_sentencepiece():
+    import sentencepiece
+    from huggingface_hub import hf_hub_download
+
+    path, text = hf_hub_download("google-t5/t5-small", "spiece.model"), random_text(6000)
+    expected = sentencepiece.SentencePieceProcessor(path).encode(text, add_eos=True)
+    assert Tokenizer.load(path).encode(text) == Tokenizer.load("google-t5/t5-small").encode(text) == expected
+
+
+@pytest.mark.oracle
+@pytest.mark.parametrize(
+    ("pre", "kind"),
+    [
+        ("gpt-2", "GPT2"),
+        ("qwen2", "Qwen2"),
+        ("qwen35", "Qwen3_5"),
+        ("command-r", "Cohere"),
+        ("mpt", "GPTNeoX"),
+    ],
+)
+def test_a_family_normalizes_and_splits_as_in_transformers(pre, kind):
+    transformers = pytest.importorskip("transformers")
+    text = random_text(6000)
+    merges = merges_for(text)
+    tokens = [*BYTE_OF, *(merge.replace(" ", "") for merge in merges)]
+    original = getattr(transformers, f"{kind}Tokenizer")(
+        vocab={token: index for index, token in enumerate(tokens)},
+        merges=[tuple(merge.split(" ")) for merge in merges],
+    )
+    tokenizer = bpe(merges, pre=pre, tokens=tokens, token_type=None, bos_token_id=None, eos_token_id=None)
+    assert tokenizer.encode(text) == original.encode(text, add_special_tokens=False)
+
+
+def templates(shared_data):
+    paths = sorted((shared_data / "templates").glob("*.jinja"))
+    assert paths
+    return {path.stem: path.read_text(encoding="utf-8") for path in paths}
+
+
+FIXED = {"datetime": "noon", "functions": "[]"}  # FireFunction needs these
+
+
 @pytest.mark.oracle
 def test_templates_render_as_in_transformers(shared_data):
     transformers = pytest.importorskip("transformers")
@@ -106,19 +180,42 @@ def test_templates_render_as_in_transformers(shared_data):
 
     empty = tokenizers.Tokenizer(tokenizers.models.BPE())
     original = transformers.PreTrainedTokenizerFast(tokenizer_object=empty, bos_token="<s>", eos_token="</s>")
-    requests = [(chat, {}) for chat in CHATS] + [(chat, {"tools": [TOOL]}) for chat in [*CHATS, TOOL_CHAT]]
-    # FireFunction needs the last two.
-    fixed = {"add_generation_prompt": True, "datetime": "noon", "functions": "[]"}
-    paths = sorted((shared_data / "templates").glob("*.jinja"))
-    assert paths
-    for path in paths:
-        original.chat_template = path.read_text(encoding="utf-8")
-        tokenizer = bpe(template=original.chat_template)
+    thought = ANSWER | {"content": "Yes.", "reasoning": "Easy."}
+    chats = [*CHATS, [QUESTION, thought, QUESTION], TOOL_CHAT, [*TOOL_CHAT, thought, QUESTION]]
+    extras = [{}, {"tools": [TOOL]}, {"enable_thinking": False}]
+    requests = [(chat, extra | {"add_generation_prompt": True}) for chat in chats for extra in extras]
+    requests += [([QUESTION, thought], {"add_generation_prompt": False})]
+    for start in ("Yes,", "Yes, ", ""):
+        requests += [([QUESTION, ANSWER | {"content": start}], {"continue_final_message": True})]
+    for name, source in templates(shared_data).items():
+        original.chat_template, tokenizer = source, bpe(template=source)
         for chat, arguments in requests:
             try:
-                expected = original.apply_chat_template(chat, tokenize=False, **fixed, **arguments)
+                expected = original.apply_chat_template(chat, tokenize=False, **FIXED, **arguments)
             except Exception:
-                with pytest.raises(LaminaError):
-                    tokenizer.render_chat(chat, **fixed, **arguments)
-            else:
-                assert tokenizer.render_chat(chat, **fixed, **arguments) == expected, path.name
+                expected = None
+            if SYSTEM in chat and SYSTEM["content"] not in (expected or ""):
+                continue  # here transformers loses the system prompt, which the next test covers
+            try:
+                rendered = tokenizer.render_chat(chat, **FIXED, **arguments)
+            except LaminaError:
+                rendered = None
+            assert rendered == expected, name
+
+
+@pytest.mark.slow
+def test_no_template_loses_a_system_prompt_or_garbles_a_call_or_doubles_bos(shared_data):
+    call = CALL | {"function": {"name": "weather", "arguments": json.dumps({"city": "Lund"})}}
+    chat = [SYSTEM, QUESTION, {"role": "assistant", "content": None, "tool_calls": [call]}, TOOL_CHAT[-1]]
+    for name, source in templates(shared_data).items():
+        tokenizer, arguments = bpe(template=source, add_bos_token=True), FIXED | {"tools": [TOOL]}
+        for role in ("system", "developer"):
+            for rest in ([QUESTION], [QUESTION, ANSWER], [QUESTION, ANSWER, QUESTION]):
+                text = tokenizer.render_chat([SYSTEM | {"role": role}, *rest], **arguments)
+                assert text.count(SYSTEM["content"]) == 1, name
+        assert tokenizer.apply_chat([QUESTION], **arguments).count(tokenizer.bos_id) == 1, name
+        if "tool_calls" in source:
+            text = tokenizer.render_chat(chat, **arguments)
+            assert SYSTEM["content"] in text and "Lund" in text, name
+            assert '\\"Lund' not in text and "'Lund'" not in text, name
+            assert text.count("None") <= source.count("None"), name

@@ -54,3 +54,17 @@ def test_spm_keeps_the_leading_space_only_after_text():
 def test_an_id_outside_the_vocabulary_is_refused():
     with pytest.raises(LaminaError, match="token id -1 is outside"):
         bpe().decoder().push(-1)
+
+
+@both_kinds
+def test_pending_says_that_part_of_a_character_is_held(build):
+    tokenizer = build()
+    *start, first, second = tokenizer.encode("hé")
+    decoder = tokenizer.decoder(start)
+    assert [decoder.pending, decoder.push(first), decoder.pending] == [False, "", True]
+    assert [decoder.push(second), decoder.pending] == ["é", False]
+    assert tokenizer.decoder(iter([*start, first])).pending
+
+
+def test_a_decoder_reads_only_the_end_of_the_prompt():
+    assert bpe().decoder(range(10**15, 50, -1)).push(bpe().encode("a")[0]) == "a"

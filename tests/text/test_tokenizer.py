@@ -1,12 +1,15 @@
+import dataclasses
 import subprocess
 import sys
+import unicodedata
 
 import numpy as np
 import pytest
 
 from lamina.errors import LaminaError
+from lamina.loading.pre_tokenizers import PRE_TOKENIZERS
 from lamina.text.bpe import BYTE_OF
-from lamina.text.pretokenizers import PRE_TOKENIZERS
+from text.random_text import merges_for, random_text
 from text.vocabularies import BOS, EOS, IM_END, THINK, UNK, bpe, pieces, spm
 
 both_kinds = pytest.mark.parametrize("build", [bpe, spm])
@@ -21,10 +24,20 @@ def test_text_decodes_back_to_itself(build, text):
     assert tokenizer.decode(tokenizer.encode(text, add_bos=False, special=True), special=True) == text
 
 
-@pytest.mark.parametrize("pre", PRE_TOKENIZERS)
-def test_no_pre_tokenizer_loses_text(pre):
-    tokenizer, text = bpe(pre=pre), "".join(AWKWARD)
-    assert tokenizer.decode(tokenizer.encode(text)) == text
+@pytest.mark.parametrize("pre", {family: name for name, family in PRE_TOKENIZERS.items()}.values())
+def test_encoding_word_by_word_changes_no_id(pre, monkeypatch):
+    monkeypatch.setattr("lamina.text.words.BLOCK_CHARACTERS", 50)
+    family, text = PRE_TOKENIZERS[pre], random_text(2000)
+    tokenizer = bpe(merges_for(text), pre=pre)
+    monkeypatch.setitem(PRE_TOKENIZERS, pre, dataclasses.replace(family, joins=None))
+    ids = tokenizer.encode(text)
+    assert ids == bpe(merges_for(text), pre=pre).encode(text)
+    assert tokenizer.decode(ids) == (unicodedata.normalize("NFC", text) if family.nfc else text)
+
+
+def test_spm_keeps_a_piece_that_spans_a_space():
+    tokenizer = spm(words=["hi▁hi", "▁hi▁hi", "▁▁"])
+    assert pieces(tokenizer, tokenizer.encode("hi hi   h", add_bos=False)) == [" hi hi", "  ", " ", "h"]
 
 
 @pytest.mark.parametrize(
@@ -36,6 +49,9 @@ def test_no_pre_tokenizer_loses_text(pre):
         ("llama-bpe", "a|\n\n|##| b|x|  | |123|456|7|I|'LL| camelCase"),
         ("qwen2", "a|\n\n|##| b|x|  | |1|2|3|4|5|6|7|I|'LL| camelCase"),
         ("tekken", "a|\n\n|##| b|x|  | |1|2|3|4|5|6|7|I|'LL| camel|Case"),
+        ("qwen35", "a|\n\n|##| b|x|  | |1|2|3|4|5|6|7|I|'LL| camelCase"),
+        ("gpt-4o", "a|\n\n|##| b|x|  | |123|456|7|I'LL| camel|Case"),
+        ("command-r", "a|\n|\n|##| b|x|   |1|2|3|4|5|6|7|I|'|LL| camelCase"),
         ("deepseek-v3", "a|\n\n|##| b|x|   |123|456|7|I|'LL| camelCase"),
     ],
 )
@@ -179,4 +195,4 @@ def test_libraries_are_imported_only_when_needed():
     code = "import sys, lamina.text; print(*sys.modules)"
     modules = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout.split()
     assert "lamina.text" in modules
-    assert {"jax", "jinja2", "sentencepiece", "tokenizers"}.isdisjoint(modules)
+    assert {"jax", "jinja2", "pydantic", "sentencepiece", "tokenizers"}.isdisjoint(modules)

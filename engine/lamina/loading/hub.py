@@ -3,34 +3,79 @@
 from collections.abc import Callable, Collection
 from contextlib import suppress
 from pathlib import Path
+from typing import Any, TypeVar
 
-from huggingface_hub import HfApi, constants, errors
+from huggingface_hub import HfApi, constants, errors, get_session, hf_hub_url, try_to_load_from_cache
 from huggingface_hub.file_download import repo_folder_name
+from huggingface_hub.utils import build_hf_headers, hf_raise_for_status
 
 from lamina.errors import LaminaError
-from lamina.loading.listing import CONFIG, WEIGHTS, WEIGHTS_INDEX, choose_gguf, has_safetensors
+from lamina.loading.gguf_head import read_gguf_head
+from lamina.loading.listing import (
+    CONFIG,
+    WEIGHTS,
+    WEIGHTS_INDEX,
+    choose_gguf,
+    has_own_tokenizer,
+    has_safetensors,
+)
 from lamina.loading.settings import file_error
 from lamina.loading.transformers.config import Config
 from lamina.loading.transformers.files import shard_names
 from lamina.loading.transformers.tokenizer import TOKENIZER_FILES
 
 LISTING_TIMEOUT_SECONDS = 10
+Found = TypeVar("Found")
 
 
 def download(source: str) -> Path:
     """The GGUF file or the safetensors folder that `org/repo` or `org/repo:tag` names."""
+    return _download(source, lambda files, fetch, _: _gather(source, files, fetch))
+
+
+def download_tokenizer(source: str) -> Path | dict[str, Any]:
+    """A folder with the tokenizer's files, or a GGUF file that is cached, or else that file's metadata."""
+    repo, _, tag = source.partition(":")
+
+    def gather(
+        files: Collection[str], fetch: Callable[[str], Path], sha: str | None
+    ) -> Path | dict[str, Any]:
+        if not tag and has_own_tokenizer(files):
+            paths = [fetch(name) for name in (*TOKENIZER_FILES, CONFIG) if name in files]
+            return paths[0].parent
+        parts = choose_gguf(source, files, tag or None)
+        if sha is None or all(try_to_load_from_cache(repo, part, revision=sha) for part in parts):
+            return fetch(parts[0])
+        url, headers = hf_hub_url(repo, parts[0], revision=sha), build_hf_headers()
+        timeout = constants.HF_HUB_DOWNLOAD_TIMEOUT
+        with get_session().stream(
+            "GET", url, headers=headers, follow_redirects=True, timeout=timeout
+        ) as reply:
+            hf_raise_for_status(reply)
+            return read_gguf_head(source, reply.iter_bytes())
+
+    return _download(source, gather)
+
+
+def _download(
+    source: str, gather: Callable[[Collection[str], Callable[[str], Path], str | None], Found]
+) -> Found:
+    """`gather` gets the repo's files, a way to fetch one, and the revision, which is None in the cache."""
     repo = source.partition(":")[0]
     api = HfApi()
     try:
         info = api.model_info(repo, timeout=LISTING_TIMEOUT_SECONDS)
         files = {sibling.rfilename for sibling in info.siblings or []}
         # One revision for all files, in case the repo changes between two of them.
-        return _gather(source, files, lambda name: Path(api.hf_hub_download(repo, name, revision=info.sha)))
+        return gather(files, lambda name: Path(api.hf_hub_download(repo, name, revision=info.sha)), info.sha)
     except LaminaError:
         raise
     except Exception as error:  # the hub's HTTP client, and so its exceptions, differ between versions
-        if cached := _from_cache(source, repo):
-            return cached
+        # The newest revision that has the model: each holds only the files that were asked for.
+        for snapshot in _snapshots(repo):
+            files = {path.relative_to(snapshot).as_posix() for path in snapshot.rglob("*") if path.is_file()}
+            with suppress(LaminaError):
+                return gather(files, snapshot.joinpath, None)
         raise file_error(source, _cause(error)) from error
 
 
@@ -52,14 +97,9 @@ def _gather(source: str, files: Collection[str], fetch: Callable[[str], Path]) -
     return config.parent
 
 
-def _from_cache(source: str, repo: str) -> Path | None:
-    """The newest revision that has the model: each holds only the files that were asked for."""
-    snapshots = Path(constants.HF_HUB_CACHE, repo_folder_name(repo_id=repo, repo_type="model"), "snapshots")
-    for snapshot in sorted(snapshots.glob("*"), key=lambda path: -path.stat().st_mtime):
-        files = {path.relative_to(snapshot).as_posix() for path in snapshot.rglob("*") if path.is_file()}
-        with suppress(LaminaError):
-            return _gather(source, files, snapshot.joinpath)
-    return None
+def _snapshots(repo: str) -> list[Path]:
+    folder = Path(constants.HF_HUB_CACHE, repo_folder_name(repo_id=repo, repo_type="model"), "snapshots")
+    return sorted(folder.glob("*"), key=lambda path: -path.stat().st_mtime)
 
 
 def _cause(error: Exception) -> str:

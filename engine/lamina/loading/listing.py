@@ -16,6 +16,12 @@ def has_safetensors(files: Collection[str]) -> bool:
     return WEIGHTS in files or WEIGHTS_INDEX in files
 
 
+def has_own_tokenizer(files: Collection[str]) -> bool:
+    """Whether the tokenizer is in files of its own, and not in a GGUF file that is the model."""
+    is_gguf = not has_safetensors(files) and any(file.lower().endswith(".gguf") for file in files)
+    return not is_gguf and ("tokenizer.json" in files or "tokenizer.model" in files)
+
+
 def choose_gguf(source: str, files: Collection[str], tag: str | None = None) -> list[str]:
     """The parts of the one GGUF model that has `tag`, or of the only one."""
     models: dict[str, list[str]] = {}

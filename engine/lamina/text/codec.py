@@ -6,9 +6,10 @@ from lamina.text.vocabulary import Vocabulary
 
 
 class Codec(Protocol):
-    """Turns plain text into ids and ids into bytes. It never produces a control token."""
+    """Turns plain text into ids and ids into bytes. The only control token that it gives is unknown."""
 
-    add_bos: bool  # for files that do not say
+    add_bos: bool  # these two are for files that do not say
+    add_eos: bool
     space_prefix: bool  # each run of text is encoded with a space before it, which decoding drops
 
     def encode(self, text: str) -> list[int]: ...
@@ -27,6 +28,25 @@ def build_codec(vocabulary: Vocabulary) -> Codec:
             from lamina.text.bpe import BytePairs
 
             return BytePairs(vocabulary)
+        case "gemma4":
+            from lamina.text.bpe import CharacterPairs
+
+            return CharacterPairs(vocabulary)
+        case "bert":
+            from lamina.text.wordpiece import WordPiece
+
+            return WordPiece(vocabulary)
+        case "t5":
+            from lamina.text.spm import Unigram
+
+            return Unigram(vocabulary)
+        case "rwkv":
+            from lamina.text.rwkv import LongestMatch
+
+            return LongestMatch(vocabulary)
         case None:
             raise vocabulary.error("the tokenizer is incomplete: tokenizer.ggml.model is missing")
-    raise vocabulary.error(f"unknown tokenizer model {model!r}; supported are 'llama' (SPM) and 'gpt2' (BPE)")
+    raise vocabulary.error(
+        f"unknown tokenizer model {model!r}; supported are llama (SPM), gpt2 and gemma4 (BPE), "
+        "bert (WordPiece), t5 (Unigram) and rwkv"
+    )

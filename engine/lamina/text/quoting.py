@@ -3,13 +3,15 @@
 import re
 import secrets
 from collections.abc import Mapping
+from itertools import pairwise
 from typing import Any
 
 from lamina.errors import LaminaError
+from lamina.text.messages import CallArguments
 from lamina.text.spellings import Spellings
 
 # Digits come unchanged through tojson, repr, trim and changes of case. Random, so no text holds them.
-_MARK = str(10**30 + secrets.randbelow(10**30))
+_MARK, _TAG = (str(10**30 + secrets.randbelow(10**30)) for _ in range(2))
 _QUOTED = re.compile(_MARK + r"([0-9]{7})")
 
 
@@ -19,12 +21,11 @@ def quote(value: Any, control: Spellings) -> Any:
     All other text is left alone, because templates search it for marks such as `</think>`.
     """
     if isinstance(value, str):
-        characters = list(value)
-        for start in control.starts(value):
-            characters[start] = f"{_MARK}{ord(value[start]):07}"
-        return "".join(characters)
+        first, *rest = (value[start:end] for start, end in pairwise([0, *control.starts(value), len(value)]))
+        return first + "".join(f"{_MARK}{ord(part[0]):07}{part[1:]}" for part in rest)
     if isinstance(value, Mapping):
-        return {quote(key, control): quote(item, control) for key, item in value.items()}
+        items = {quote(key, control): quote(item, control) for key, item in value.items()}
+        return CallArguments(items) if isinstance(value, CallArguments) else items
     if isinstance(value, list | tuple):
         return [quote(item, control) for item in value]
     if value is None:
@@ -38,3 +39,8 @@ def quote(value: Any, control: Spellings) -> Any:
 
 def unquote(text: str) -> str:
     return _QUOTED.sub(lambda match: chr(int(match[1])), text)
+
+
+def tag(index: int) -> str:
+    """A word to add to a message, to see whether and where the template prints it."""
+    return f"{_TAG}{index:09}"

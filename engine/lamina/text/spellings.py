@@ -11,7 +11,7 @@ class Spellings:
         self._lengths = sorted({len(text) for text in self._ids}, reverse=True)
         # Thousands of spellings are slow to compile into one pattern, but they begin in few ways.
         openings = sorted({re.escape(text[:2]) for text in self._ids})
-        self._opening = re.compile("|".join(openings) or "(?!)")
+        self._opening = re.compile("|".join(openings))
 
     def split(self, text: str) -> Iterator[str | int]:
         """The text as ids and the runs between them. The leftmost spelling wins, then the longest."""
@@ -39,7 +39,7 @@ class Spellings:
 
     def _find(self, text: str) -> Iterator[tuple[int, str]]:
         start = -1
-        while opening := self._opening.search(text, start + 1):
+        while self._ids and (opening := self._opening.search(text, start + 1)):
             start = opening.start()
             for length in self._lengths:
                 if (spelling := text[start : start + length]) in self._ids:

@@ -12,12 +12,16 @@ from jinja2.parser import Parser
 from lamina.errors import LaminaError
 from lamina.text.sandbox import Sandbox, render
 
+MAX_SOURCE_CHARACTERS = 2**18
+
 
 class ChatTemplate:
     def __init__(self, source: str, name: str) -> None:
         self._name = name
-        sandbox = Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag])
-        sandbox.filters["tojson"] = _to_json
+        if len(source) > MAX_SOURCE_CHARACTERS:
+            raise self._error("is too long", f"the limit is {MAX_SOURCE_CHARACTERS:,} characters")
+        extensions = [loopcontrols, _GenerationTag]
+        sandbox = Sandbox({"tojson": _to_json}, trim_blocks=True, lstrip_blocks=True, extensions=extensions)
         sandbox.globals.update(raise_exception=_refuse, strftime_now=_format_now)
         try:
             self._template = sandbox.load(source)

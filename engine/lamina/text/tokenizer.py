@@ -1,33 +1,38 @@
 """The tokenizer that users hold."""
 
 import os
+from collections import deque
 from collections.abc import Iterable, Mapping, Sequence
-from functools import cached_property
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 from lamina.errors import LaminaError
+from lamina.text.chat import Chat
 from lamina.text.codec import build_codec
-from lamina.text.messages import Message, check_messages
-from lamina.text.quoting import quote, unquote
+from lamina.text.messages import Message
+from lamina.text.quoting import unquote
 from lamina.text.spellings import Spellings
-from lamina.text.streaming import StreamDecoder
-from lamina.text.vocabulary import TokenType, Vocabulary
+from lamina.text.streaming import StreamDecoder, TokenTable
+from lamina.text.vocabulary import TEXTLESS, TokenType, Vocabulary
 
 if TYPE_CHECKING:
-    from lamina.text.template import ChatTemplate
+    from lamina.options.text import TextOptions
 
-_TEMPLATE_TOKENS = {"bos": "bos_token", "eos": "eos_token", "unknown": "unk_token", "padding": "pad_token"}
+# What follows the middle when a file or a sample ends, besides the tokens that end any text.
+_AFTER_INFILL = {"<|fim_pad|>", "<fim_pad>", "<fim-pad>", "<|repo_name|>", "<repo_name>", "<reponame>"}
+_AFTER_INFILL |= {"<|file_sep|>", "<file_sep>", "<|file_separator|>"}
 
 
 class Tokenizer:
     """A model's tokenizer and chat template, built from GGUF metadata. `name` is the file, for errors."""
 
-    def __init__(self, metadata: Mapping[str, Any], name: str) -> None:
+    def __init__(self, metadata: Mapping[str, Any], name: str, options: "TextOptions | None" = None) -> None:
+        metadata = _with_options(metadata, name, options) if options else metadata
         self._vocabulary = vocabulary = Vocabulary(metadata, name)
         self._codec = codec = build_codec(vocabulary)
+        self._table = TokenTable(vocabulary, codec, special=False)
         self._add_bos = vocabulary.flag("add_bos_token", codec.add_bos and "bos" in vocabulary.roles)
+        self._add_eos = vocabulary.flag("add_eos_token", codec.add_eos) and "eos" in vocabulary.roles
         self._space_after_control = metadata.get("tokenizer.lamina.space_after_control", True)
-        self.chat_template = metadata.get("tokenizer.chat_template")
 
         control = {vocabulary.tokens[token]: token for token in vocabulary.control_ids}
         user_defined = vocabulary.ids_of(TokenType.USER_DEFINED)
@@ -45,30 +50,55 @@ class Tokenizer:
         self.eos_id = vocabulary.roles.get("eos")
         self.stop_reasons = vocabulary.stop_reasons()
 
-    @classmethod
-    def load(cls, source: str | os.PathLike[str], overrides: Mapping[str, Any] | None = None) -> Self:
-        """Reads the tokenizer of a GGUF file, a safetensors folder or a repo on the hub."""
-        from lamina.loading import open_checkpoint
+        self._chat = Chat(vocabulary, self._control, options.chat_template if options else None)
+        self.chat_template = self.template_source(tools=False)
+        # The strings that end a reply, where the template's turns do not end in a stop token.
+        self.chat_stops = [stop for stop in self._chat.stops if control.get(stop) not in self.stop_reasons]
+        if (eot := vocabulary.roles.get("eot")) is not None and self.token_bytes(eot) == b"\n\n":
+            del self.stop_reasons[eot]  # RWKV's: a blank line ends a turn, but not a plain completion
+            self.chat_stops = list(dict.fromkeys([*self.chat_stops, "\n\n"]))
 
-        checkpoint = open_checkpoint(source, overrides=overrides)
-        return cls(checkpoint.metadata, checkpoint.name)
+    @classmethod
+    def load(
+        cls, source: str | os.PathLike[str], overrides: Mapping[str, Any] | None = None, **options: Any
+    ) -> Self:
+        """Reads a GGUF file, a folder, a tokenizer's file or a repo on the hub, and none of its weights."""
+        from lamina.loading.tokenizer_source import open_tokenizer
+
+        text_options = _parsed(options) if options else None
+        checkpoint = open_tokenizer(source, overrides)
+        return cls(checkpoint.metadata, checkpoint.name, text_options)
 
     def __len__(self) -> int:
         return len(self._vocabulary.tokens)
 
-    def encode(self, text: str, add_bos: bool | None = None, special: bool = False) -> list[int]:
-        """`add_bos=None` does as the file says. With `special`, a control token's spelling gives its id."""
+    def encode(
+        self, text: str, add_bos: bool | None = None, special: bool = False, add_eos: bool | None = None
+    ) -> list[int]:
+        """None does as the file says, except that `add_bos=False` leaves out EOS too.
+
+        With `special`, a control token's spelling gives its id.
+        """
         _check_text(text)
-        return self._encode_parts(self._control.split(text) if special else [text], add_bos)
+        ids = self._with_bos(self._encode_parts(self._control.split(text) if special else [text]), add_bos)
+        if (self._add_eos and add_bos is not False) if add_eos is None else add_eos:
+            if self.eos_id is None:
+                raise self._vocabulary.error(
+                    "cannot add an EOS token: tokenizer.ggml.eos_token_id is missing"
+                )
+            ids.append(self.eos_id)
+        return ids
 
     def decode(self, ids: Iterable[int], special: bool = False) -> str:
         """Control tokens print nothing, or with `special` their spelling."""
-        decoder = StreamDecoder(self._vocabulary, self._codec, (), special)
+        decoder = StreamDecoder(TokenTable(self._vocabulary, self._codec, True) if special else self._table)
         return "".join(map(decoder.push, self.check_ids(ids))) + decoder.finish()
 
     def decoder(self, prompt_ids: Iterable[int] = ()) -> StreamDecoder:
         """A decoder for the tokens that follow `prompt_ids`."""
-        return StreamDecoder(self._vocabulary, self._codec, self.check_ids(prompt_ids), special=False)
+        # The prompt may end inside a character, which has at most three bytes before its last.
+        last = prompt_ids[-3:] if hasattr(prompt_ids, "__getitem__") else deque(prompt_ids, maxlen=3)
+        return StreamDecoder(self._table, self.check_ids(last))
 
     def check_ids(self, ids: Iterable[int]) -> list[int]:
         """The ids as a list of Python integers, each of which is in the vocabulary."""
@@ -83,68 +113,112 @@ class Tokenizer:
 
     def token_bytes(self, token: int) -> bytes:
         """What a token adds to the text, which for a control token is nothing."""
-        textless = (TokenType.CONTROL, TokenType.UNKNOWN, TokenType.UNUSED)
-        return b"" if self._vocabulary.types[token] in textless else self._codec.token_bytes(token)
+        return b"" if self._vocabulary.types[token] in TEXTLESS else self._codec.token_bytes(token)
+
+    def template_source(self, tools: bool) -> str | None:
+        """The Jinja text for a conversation with or without tools, if there is any."""
+        return self._chat.source(tools)
 
     def apply_chat(
-        self, messages: Sequence[Message], add_generation_prompt: bool = True, **template_arguments: Any
+        self,
+        messages: Sequence[Message],
+        add_generation_prompt: bool = True,
+        *,
+        continue_final_message: bool | None = None,
+        **template_arguments: Any,
     ) -> list[int]:
-        """The ids of a conversation. Only the template's own text can give control tokens."""
-        parts = self._control.split(self._render_quoted(messages, add_generation_prompt, template_arguments))
-        return self._encode_parts((unquote(part) if isinstance(part, str) else part for part in parts), None)
+        """The ids of a conversation. Only the template's own text can give control tokens.
+
+        A last message from the assistant is left open, in place of the generation prompt.
+        """
+        text = self._chat.render_quoted(
+            messages, add_generation_prompt, continue_final_message, template_arguments
+        )
+        _check_text(text)
+        parts = [unquote(part) if isinstance(part, str) else part for part in self._control.split(text)]
+        # A template may print a line break before its BOS.
+        start = next((part for part in parts if isinstance(part, int) or part.strip()), "")
+        ids = self._encode_parts(parts)
+        return ids if start == self.bos_id else self._with_bos(ids)
 
     def render_chat(
-        self, messages: Sequence[Message], add_generation_prompt: bool = True, **template_arguments: Any
+        self,
+        messages: Sequence[Message],
+        add_generation_prompt: bool = True,
+        *,
+        continue_final_message: bool | None = None,
+        **template_arguments: Any,
     ) -> str:
         """The text that `apply_chat` encodes."""
-        return unquote(self._render_quoted(messages, add_generation_prompt, template_arguments))
+        return unquote(
+            self._chat.render_quoted(
+                messages, add_generation_prompt, continue_final_message, template_arguments
+            )
+        )
 
-    def _encode_parts(self, parts: Iterable[str | int], add_bos: bool | None) -> list[int]:
-        ids: list[int] = []
-        for part in parts:
-            if isinstance(part, int):
-                ids.append(part)
-            else:
-                swallows = ids and ids[-1] in self._swallow_spaces
-                ids += self._encode_run(part.lstrip() if swallows else part, is_first=not ids)
+    def apply_infill(self, prefix: str, suffix: str) -> list[int]:
+        """The prompt for the text between `prefix` and `suffix`. It ends at `infill_stop_reasons`."""
+        _check_text(prefix)
+        _check_text(suffix)
+        roles = self._vocabulary.roles
+        if "fim_pre" not in roles or "fim_suf" not in roles:
+            raise self._vocabulary.error("the model has no tokens for fill-in-the-middle")
+        before = [roles["fim_pre"], *self._encode_parts([prefix])]
+        after = [roles["fim_suf"], *self._encode_run(suffix)]  # it continues a text, so no space is added
+        if "fim_mid" not in roles:  # Codestral reads the suffix first, and then goes on from the prefix
+            return self._with_bos(after + before)
+        return self._with_bos([*before, *after, roles["fim_mid"]])
+
+    @property
+    def infill_stop_reasons(self) -> dict[int, Literal["eos", "turn"]]:
+        """`stop_reasons`, and the tokens that begin another file or another gap."""
+        named = [token for role, token in self._vocabulary.roles.items() if role.startswith("fim_")]
+        spelled = [token for text, token in self.control_tokens.items() if text in _AFTER_INFILL]
+        return dict.fromkeys([*self.stop_reasons, *named, *spelled], "eos")
+
+    def _with_bos(self, ids: list[int], add_bos: bool | None = None) -> list[int]:
         if (self._add_bos if add_bos is None else add_bos) and ids[:1] != [self.bos_id]:
             if self.bos_id is None:
                 raise self._vocabulary.error("cannot add a BOS token: tokenizer.ggml.bos_token_id is missing")
             ids.insert(0, self.bos_id)
         return ids
 
-    def _encode_run(self, text: str, is_first: bool) -> list[int]:
-        if text and self._codec.space_prefix and (is_first or self._space_after_control):
-            text = " " + text
+    def _encode_parts(self, parts: Iterable[str | int]) -> list[int]:
+        ids: list[int] = []
+        for part in parts:
+            if isinstance(part, int):
+                ids.append(part)
+                continue
+            text = part.lstrip() if ids and ids[-1] in self._swallow_spaces else part
+            if text and self._codec.space_prefix and (not ids or self._space_after_control):
+                text = " " + text
+            ids += self._encode_run(text)
+        return ids
+
+    def _encode_run(self, text: str) -> list[int]:
         ids: list[int] = []
         for part in self._user_defined.split(text):
             ids += [part] if isinstance(part, int) else self._codec.encode(part)
         return ids
 
-    def _render_quoted(
-        self, messages: Sequence[Message], add_generation_prompt: bool, arguments: Mapping[str, Any]
-    ) -> str:
-        try:
-            given = quote({**arguments, "messages": check_messages(messages)}, self._control)
-        except RecursionError:
-            raise LaminaError("the messages or template arguments are nested too deeply") from None
-        roles = self._vocabulary.roles
-        tokens = {name: self.piece(roles[role]) for role, name in _TEMPLATE_TOKENS.items() if role in roles}
-        defaults = {"tools": None, "documents": None, "add_generation_prompt": add_generation_prompt}
-        text = self._template.render(defaults | tokens | given)
-        _check_text(text)
-        return text
 
-    @cached_property
-    def _template(self) -> "ChatTemplate":
-        # Not at load: plain completion must work with a broken template, and need not wait for Jinja.
-        from lamina.text.template import ChatTemplate
+def _parsed(options: Mapping[str, Any]) -> "TextOptions":
+    from lamina.options import parse  # pydantic is slow to import
+    from lamina.options.text import TextOptions
 
-        if not isinstance(self.chat_template, str) or not self.chat_template.strip():
-            raise self._vocabulary.error(
-                "the model has no chat template; use plain completion, or override tokenizer.chat_template"
-            )
-        return ChatTemplate(self.chat_template, self._vocabulary.name)
+    return parse(TextOptions, options)
+
+
+def _with_options(metadata: Mapping[str, Any], name: str, options: "TextOptions") -> Mapping[str, Any]:
+    if options.tokenizer is not None:
+        from lamina.loading.tokenizer_source import replace_tokenizer
+
+        metadata = replace_tokenizer(metadata, name, options.tokenizer)
+    if options.pre_tokenizer is not None:
+        if (model := metadata.get("tokenizer.ggml.model")) != "gpt2":
+            raise LaminaError(f"{name}: pre_tokenizer is for byte-level BPE, and this tokenizer is {model!r}")
+        metadata = {**metadata, "tokenizer.ggml.pre": options.pre_tokenizer}
+    return metadata
 
 
 def _check_text(text: str) -> None:

@@ -23,6 +23,10 @@ class TokenType(IntEnum):
     BYTE = 6
 
 
+SPACE = "\u2581"
+BYTE_TOKENS = {f"<0x{byte:02X}>": bytes([byte]) for byte in range(256)}
+TEXTLESS = (TokenType.CONTROL, TokenType.UNKNOWN, TokenType.UNUSED)
+
 _END_OF_TEXT = {"</s>", "<eos>", "<|endoftext|>", "<|end_of_text|>", "<｜end▁of▁sentence｜>"}  # noqa: RUF001
 _END_OF_TURN = {
     "<|im_end|>",
@@ -36,16 +40,43 @@ _END_OF_TURN = {
     "<|return|>",
     "<|call|>",
     "<end_of_turn>",
+    "<end_of_utterance>",
     "<turn|>",
+    "<|tool_response>",
+    "[e~[",
     "<EOT>",
     "▁<EOT>",
     "[EOT]",
 }
-_ROLES = ("bos", "eos", "eot", "eom", "unknown", "padding")
+# The names that each role has had in keys. BERT's CLS and SEP frame a text as BOS and EOS do.
+_ROLES = {
+    "bos": ("bos", "cls"),
+    "eos": ("eos", "seperator"),
+    "fim_pre": ("fim_pre", "prefix"),
+    "fim_suf": ("fim_suf", "suffix"),
+    "fim_mid": ("fim_mid", "middle"),
+} | {role: (role,) for role in ("eot", "eom", "unknown", "padding", "mask", "fim_pad", "fim_rep", "fim_sep")}
+# Most files name no tokens for fill-in-the-middle. These are each family's prefix, suffix and middle.
+_INFILL = [
+    ("<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>"),
+    ("<fim_prefix>", "<fim_suffix>", "<fim_middle>"),
+    ("<fim-prefix>", "<fim-suffix>", "<fim-middle>"),
+    ("<\uff5cfim▁begin\uff5c>", "<\uff5cfim▁hole\uff5c>", "<\uff5cfim▁end\uff5c>"),
+    ("<|code_prefix|>", "<|code_suffix|>", "<|code_middle|>"),
+    ("<|prefix|>", "<|suffix|>", "<|middle|>"),
+    ("▁<PRE>", "▁<SUF>", "▁<MID>"),
+    ("<PRE>", "<SUF>", "<MID>"),
+    ("[PREFIX]", "[SUFFIX]"),
+]
 _NO_TOKEN = (-1, 2**32 - 1)
 _PADDING = re.compile(r"\[PAD\d+\]")
-_BRACKETED = re.compile(r"<.+>|\[.+\]")
+_BRACKETED = re.compile(r"▁?<.+>|\[.+\]")
 _BARRED = re.compile(r"<[|\uff5c].+[|\uff5c]>")
+
+
+def spaced_bytes(piece: str) -> bytes:
+    """What a piece stands for, in SentencePiece's spelling."""
+    return BYTE_TOKENS.get(piece) or piece.replace(SPACE, " ").encode()
 
 
 class Vocabulary:
@@ -53,19 +84,28 @@ class Vocabulary:
 
     def __init__(self, metadata: Mapping[str, Any], name: str) -> None:
         self.name = name
-        self._metadata = metadata
+        self.metadata = metadata
+        if "tokenizer.ggml.tokens" not in metadata:
+            raise self.error(
+                "tokenizer.ggml.tokens is missing; give a tokenizer.json or tokenizer.model as tokenizer"
+            )
         self.tokens = self.array("tokens", str)
         if not self.tokens:
             raise self.error("tokenizer.ggml.tokens is empty")
-        self.roles = {role: token for role in _ROLES if (token := self._role_id(role)) is not None}
-        self.types = self._read_types()
+        # Only these can be control tokens that the file does not call so.
+        marks = {token: text for token, text in enumerate(self.tokens) if "<" in text or "[" in text}
+        self.roles = _infill_roles({text: token for token, text in marks.items()})
+        for role, keys in _ROLES.items():
+            if named := [token for key in keys if (token := self._role_id(key)) is not None]:
+                self.roles[role] = named[0]
+        self.types = self._read_types(marks)
         self.control_ids = self.ids_of(TokenType.CONTROL, TokenType.UNKNOWN)
 
     def error(self, cause: str) -> LaminaError:
         return LaminaError(f"{self.name}: {cause}")
 
     def setting(self, key: str, kind: type[T]) -> T | None:
-        value = self._metadata.get(f"tokenizer.ggml.{key}")
+        value = self.metadata.get(f"tokenizer.ggml.{key}")
         if value is not None and type(value) is not kind:
             raise self.error(
                 f"tokenizer.ggml.{key} must be of type {kind.__name__}, not {reprlib.repr(value)}"
@@ -130,7 +170,7 @@ class Vocabulary:
             )
         return token
 
-    def _read_types(self) -> list[int]:
+    def _read_types(self, marks: Mapping[int, str]) -> list[int]:
         types: list[int] = [TokenType.NORMAL] * len(self.tokens)
         if self.setting("token_type", list) is not None:
             types = list(self.array("token_type", int, TokenType, per_token=True))
@@ -138,9 +178,7 @@ class Vocabulary:
             raise self.error(f"tokenizer.ggml.token_type holds the unknown type {min(unknown)}")
         # Older converters mislabel control tokens and padding, which ordinary text could then spell.
         named = set(self.roles.values())
-        for token, text in enumerate(self.tokens):
-            if "<" not in text and "[" not in text:
-                continue
+        for token, text in marks.items():
             if _PADDING.fullmatch(text):
                 types[token] = TokenType.UNUSED
             elif types[token] != TokenType.UNKNOWN and (
@@ -150,3 +188,10 @@ class Vocabulary:
             ):
                 types[token] = TokenType.CONTROL
         return types
+
+
+def _infill_roles(ids: Mapping[str, int]) -> dict[str, int]:
+    for spellings in _INFILL:
+        if all(text in ids for text in spellings):
+            return dict(zip(("fim_pre", "fim_suf", "fim_mid"), map(ids.__getitem__, spellings), strict=False))
+    return {}

@@ -1,35 +1,12 @@
-"""llama.cpp's names for the ways in which a byte-level `tokenizer.json` splits text."""
+"""The steps of a `tokenizer.json` that come before its model, as GGUF keys."""
 
+import json
 from typing import Any
 
+from gguf import Keys
+
+from lamina.loading.pre_tokenizers import DIGIT, GPT2, OWN_STEPS, PRE_TOKENIZERS, PreTokenizer
 from lamina.loading.settings import Settings
-
-_LLAMA3 = (
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
-    r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-)
-_TEKKEN = (
-    r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+"
-    r"|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*"
-    r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-)
-
-
-def _bytes(*, use_regex: bool) -> dict[str, Any]:
-    return {"type": "ByteLevel", "add_prefix_space": False, "use_regex": use_regex}
-
-
-def _split(regex: str) -> dict[str, Any]:
-    return {"type": "Split", "pattern": {"Regex": regex}, "behavior": "Isolated", "invert": False}
-
-
-# The steps of the normalizer, then those of the pre-tokenizer.
-PRE_TOKENIZERS = {
-    "gpt-2": [_bytes(use_regex=True)],
-    "smollm": [{"type": "Digits", "individual_digits": True}, _bytes(use_regex=True)],
-    "llama-bpe": [_split(_LLAMA3), _bytes(use_regex=False)],
-    "tekken": [_split(_TEKKEN), _bytes(use_regex=False)],
-}
 
 
 def steps(tokenizer: Settings, *stages: str) -> list[dict[str, Any]]:
@@ -46,20 +23,31 @@ def _flattened(step: dict[str, Any] | None) -> list[dict[str, Any]]:
     return [leaf for child in children for leaf in _flattened(child)]
 
 
-def pre_tokenizer_name(tokenizer: Settings) -> str:
-    found = steps(tokenizer, "normalizer", "pre_tokenizer")
-    # Offsets do not change ids, and old files leave out use_regex.
-    essentials = [
-        {
-            "type": "ByteLevel",
-            "add_prefix_space": s["add_prefix_space"],
-            "use_regex": s.get("use_regex", True),
-        }
-        if s["type"] == "ByteLevel"
-        else s
-        for s in found
-    ]
-    for name, known in PRE_TOKENIZERS.items():
-        if essentials == known:
-            return name
-    raise tokenizer.error(f"unknown pre-tokenizer {found!r:.200}; known: {', '.join(PRE_TOKENIZERS)}")
+def pre_tokenizer_keys(tokenizer: Settings) -> dict[str, str]:
+    """The name of a byte-level tokenizer's family, or else its own steps."""
+    ignore_merges = bool(tokenizer.setting("model", dict).get("ignore_merges"))
+    normalizers = [step["type"] for step in steps(tokenizer, "normalizer")]
+    if normalizers in ([], ["NFC"]):
+        found = PreTokenizer(_patterns(steps(tokenizer, "pre_tokenizer")), ignore_merges, bool(normalizers))
+        for name, family in PRE_TOKENIZERS.items():
+            if family == found:
+                return {Keys.Tokenizer.PRE: name}
+    stages = {stage: tokenizer.metadata.get(stage) for stage in ("normalizer", "pre_tokenizer")}
+    return {OWN_STEPS: json.dumps(stages | {"ignore_merges": ignore_merges})}
+
+
+def _patterns(found: list[dict[str, Any]]) -> tuple[str, ...]:
+    """The steps as a family's patterns, or nothing if they cannot be put that way."""
+    *splits, last = found
+    if last["type"] != "ByteLevel" or last["add_prefix_space"]:
+        return ()
+    patterns = []
+    for step in splits:
+        match step:
+            case {"type": "Digits", "individual_digits": True}:
+                patterns.append(DIGIT)
+            case {"type": "Split", "pattern": {"Regex": regex}, "behavior": "Isolated", "invert": False}:
+                patterns.append(regex)
+            case _:
+                return ()
+    return (*patterns, GPT2) if last.get("use_regex", True) else tuple(patterns)  # old files leave it out

@@ -12,18 +12,19 @@ from lamina.loading.transformers.pre_tokenizers import steps
 from lamina.loading.transformers.vocabulary import (
     Vocabulary,
     is_byte_level,
-    read_byte_level,
-    read_converted_sentencepiece,
     read_sentencepiece,
+    read_tokenizer_json,
 )
 
-# Every file that this module may read.
+_MORE_TEMPLATES = "additional_chat_templates"
+# The files to download for this module.
 TOKENIZER_FILES = (
     "tokenizer.json",
     "tokenizer.model",
     "tokenizer_config.json",
     "added_tokens.json",
     "chat_template.jinja",
+    f"{_MORE_TEMPLATES}/tool_use.jinja",
     "generation_config.json",
 )
 
@@ -31,25 +32,30 @@ _Keys = Keys.Tokenizer
 _ROLES = {"bos": _Keys.BOS_ID, "eos": _Keys.EOS_ID, "unk": _Keys.UNK_ID, "pad": _Keys.PAD_ID}
 
 
-def translate_tokenizer(folder: Path, config: Settings) -> dict[str, Any]:
-    if not (folder / "tokenizer.json").exists() and not (folder / "tokenizer.model").exists():
+def translate_tokenizer(path: Path, config: Settings) -> dict[str, Any]:
+    """`path` is a folder, or the one file to take the vocabulary from. Its settings are read beside it."""
+    if path.is_dir() and not (path / "tokenizer.json").exists() and not (path / "tokenizer.model").exists():
         return {}
     try:
-        return _translate(folder, config)
+        return _translate(path, config)
     except (AttributeError, LookupError, TypeError, ValueError) as error:
-        raise file_error(folder, f"the tokenizer's files are malformed: {error!r:.200}") from error
+        raise file_error(path, f"the tokenizer's files are malformed: {error!r:.200}") from error
 
 
-def _translate(folder: Path, config: Settings) -> dict[str, Any]:
-    tokenizer = read_json(folder / "tokenizer.json", optional=True)
+def _translate(path: Path, config: Settings) -> dict[str, Any]:
+    folder = path if path.is_dir() else path.parent
     options = read_json(folder / "tokenizer_config.json", optional=True)
     vocabulary = Vocabulary(config)
-    if is_byte_level(tokenizer):
-        keys = read_byte_level(tokenizer, vocabulary)
-    elif (folder / "tokenizer.model").exists():
-        keys = read_sentencepiece(folder / "tokenizer.model", vocabulary)
+    if path == folder:
+        tokenizer = read_json(folder / "tokenizer.json", optional=True)
+        has_pieces = (folder / "tokenizer.model").exists() and not is_byte_level(tokenizer)
+        path = folder / ("tokenizer.model" if has_pieces else "tokenizer.json")
     else:
-        keys = read_converted_sentencepiece(tokenizer, vocabulary)
+        tokenizer = read_json(path) if path.suffix == ".json" else Settings(str(path), {})
+    if path.suffix == ".json":
+        keys = read_tokenizer_json(tokenizer, vocabulary)
+    else:
+        keys = read_sentencepiece(path, vocabulary)
     for index, token, special in _added_tokens(folder, tokenizer, options):
         vocabulary.put_added(index, token, special)
     if keys[_Keys.MODEL] == "llama":
@@ -58,13 +64,15 @@ def _translate(folder: Path, config: Settings) -> dict[str, Any]:
             keys["tokenizer.lamina.space_after_control"] = False
 
     keys |= _special_ids(vocabulary.tokens, options, config)
+    framing = _framing(tokenizer, options, is_unigram=keys[_Keys.MODEL] == "t5")
+    keys = _frame_ids(tokenizer) | keys
     generation = read_json(folder / "generation_config.json", optional=True)
     return {
         **keys,
         _Keys.LIST: vocabulary.tokens,
         _Keys.TOKEN_TYPE: vocabulary.types,
         **_end_ids(keys.get(_Keys.EOS_ID), generation, config),
-        **_framing(tokenizer, options),
+        **framing,
         **_chat_templates(folder, options),
     }
 
@@ -105,12 +113,23 @@ def _end_ids(eos: int | None, generation: Settings, config: Settings) -> dict[st
     return dict(zip((_Keys.EOT_ID, _Keys.EOM_ID), others, strict=False))
 
 
-def _framing(tokenizer: Settings, options: Settings) -> dict[str, bool]:
-    """Whether BOS and EOS are put around a text."""
-    bos, eos = not tokenizer.metadata, False  # a bare SentencePiece model adds BOS
+def _frame_ids(tokenizer: Settings) -> dict[str, int]:
+    """The tokens that `tokenizer.json` puts before and after a text."""
     for step in steps(tokenizer, "post_processor"):
+        if step["type"] in ("BertProcessing", "RobertaProcessing"):
+            return {_Keys.BOS_ID: step["cls"][1], _Keys.EOS_ID: step["sep"][1]}
         if step["type"] == "TemplateProcessing":
-            bos, eos = "SpecialToken" in step["single"][0], "SpecialToken" in step["single"][-1]
+            ends = {_Keys.BOS_ID: step["single"][0], _Keys.EOS_ID: step["single"][-1]}
+            names = {key: end["SpecialToken"]["id"] for key, end in ends.items() if "SpecialToken" in end}
+            return {key: step["special_tokens"][name]["ids"][0] for key, name in names.items()}
+    return {}
+
+
+def _framing(tokenizer: Settings, options: Settings, is_unigram: bool) -> dict[str, bool]:
+    """Whether BOS and EOS are put around a text."""
+    bos, eos = not is_unigram, is_unigram  # a bare SentencePiece model does as Llama's or T5's
+    if tokenizer.metadata:
+        bos, eos = (key in _frame_ids(tokenizer) for key in (_Keys.BOS_ID, _Keys.EOS_ID))
     return {
         _Keys.ADD_BOS: options.setting("add_bos_token", bool, bos),
         _Keys.ADD_EOS: options.setting("add_eos_token", bool, eos),
@@ -118,11 +137,15 @@ def _framing(tokenizer: Settings, options: Settings) -> dict[str, bool]:
 
 
 def _chat_templates(folder: Path, options: Settings) -> dict[str, Any]:
+    files = {path.stem: path for path in sorted(folder.glob(f"{_MORE_TEMPLATES}/*.jinja"))}
     if (path := folder / "chat_template.jinja").exists():
-        return {_Keys.CHAT_TEMPLATE: read_text(path)}
-    if not isinstance(entries := options.metadata.get("chat_template"), list):
-        return {} if entries is None else {_Keys.CHAT_TEMPLATE: options.setting("chat_template", str)}
-    templates = {entry["name"]: entry["template"] for entry in entries}
+        files["default"] = path
+    if files:
+        templates = {name: read_text(path) for name, path in files.items()}
+    elif isinstance(entries := options.metadata.get("chat_template"), list):
+        templates = {entry["name"]: entry["template"] for entry in entries}
+    else:
+        templates = {} if entries is None else {"default": options.setting("chat_template", str)}
     keys = {_Keys.CHAT_TEMPLATE: templates.pop("default")} if "default" in templates else {}
     keys |= {_Keys.CHAT_TEMPLATE_N.format(name=name): text for name, text in templates.items()}
     return keys | ({_Keys.CHAT_TEMPLATES: list(templates)} if templates else {})
