@@ -2,9 +2,9 @@
 
 import contextlib
 from collections.abc import Mapping
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
-from pydantic import Field, ValidationError
+from pydantic import Field, GetPydanticSchema, ValidationError
 from pydantic.dataclasses import dataclass
 
 MAX_HISTORY = 4096  # the tokens that a penalty looks back on
@@ -16,6 +16,11 @@ Amount = Annotated[float, Field(ge=0, le=1e6)]
 SignedAmount = Annotated[float, Field(ge=-1e6, le=1e6)]
 Window = Annotated[int, Field(ge=0, le=MAX_HISTORY)]
 Breaker = Annotated[str, Field(min_length=1, max_length=64)]
+_Biases = Annotated[dict[int, Annotated[float, Field(le=1e6)]], Field(max_length=MAX_BIASES)]
+if TYPE_CHECKING:
+    Biases = _Biases
+else:  # the command line's parser takes only text keys, which pydantic then turns into ids
+    Biases = Annotated[dict[str, float], GetPydanticSchema(lambda _, make: make.generate_schema(_Biases))]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -62,9 +67,7 @@ class SamplingOptions:
     """How many of the last tokens, of the prompt and the output, DRY searches."""
     dry_sequence_breakers: Annotated[tuple[Breaker, ...], Field(max_length=64)] = ("\n", ":", '"', "*")
     """Texts that a repeat cannot span."""
-    logit_bias: Annotated[dict[int, Annotated[float, Field(le=1e6)]], Field(max_length=MAX_BIASES)] | None = (
-        None
-    )
+    logit_bias: Biases | None = None
     """A number to add to the logit of each of these token ids. -inf forbids the token."""
     seed: Annotated[int, Field(ge=0, lt=2**64)] | None = None
     """The same seed and prompt give the same output. Default: a new seed, which the result records."""
@@ -101,5 +104,6 @@ def defaults_from(metadata: Mapping[str, Any]) -> dict[str, Any]:
         if name == "repetition_last_n" and (value == -1 or value > MAX_HISTORY):  # -1 is the whole context
             value = MAX_HISTORY
         with contextlib.suppress(ValidationError):
-            defaults[name] = getattr(SamplingOptions(**{name: value}), name)
+            given: dict[str, Any] = {name: value}
+            defaults[name] = getattr(SamplingOptions(**given), name)
     return defaults

@@ -27,13 +27,16 @@ class Candidates(Protocol):
     def cutoff(self, rank: Term, weight: Term, needed: Callable[[Any], Any]) -> Any:
         """The highest rank such that the candidates at or above it weigh `needed(total weight)`, or all."""
 
+    def best(self) -> Any:
+        """The lowest id, as a float, that has the highest score. -1 if none is left."""
+
     def pick(self, weight: Term, share: Any) -> Any:
         """The id, as a float, at which the weights in order of id reach this share. -1 if none is left."""
 
     def score_of(self, token: Any) -> Any: ...
 
     def edit(self, amounts: Any, change: Callable[[Any, Any, Any], Any]) -> None:
-        """Before any `narrow`, give each listed token `change(score, amount, place in the list)`."""
+        """Before any `narrow`, give each listed candidate `change(score, amount, place in the list)`."""
 
     def narrow(self, wanted: Any, rule: Callable[[], Term]) -> None:
         """If `wanted`, keep only the candidates that pass the test which `rule` returns."""

@@ -74,6 +74,13 @@ class Row:
     def cutoff(self, rank: Term, weight: Term, needed: Callable[[Any], Any]) -> Value:
         return self._select(lambda x, ids: rank(x), weight, needed)
 
+    def best(self) -> Value:
+        peak = self.max(lambda x: x)
+        first = self._left.fold(
+            math.inf, lambda x, ids: self.where(x.equals(peak), ids, math.inf), self.code.minimum
+        )
+        return self.where(peak > ABSENT, first, -1.0)
+
     def pick(self, weight: Term, share: Value) -> Value:
         return self.code.maximum(
             -1.0, 0.0 - self._select(lambda x, ids: 0.0 - ids, weight, lambda total: total * share)
@@ -91,7 +98,7 @@ class Row:
             lambda: (place.value < room) & (tokens[code.minimum(room - 1, place.value)] >= 0)
         ):
             token = tokens[place.value].to(I64)
-            with code.when(token < self._left.end.value):
+            with code.when(token < self._left.end.value), code.when(scores[token] > ABSENT):
                 scores[token] = change(scores[token], values[place.value], place.value.to(F32))
             place.value += 1
 
@@ -109,18 +116,15 @@ class Row:
         return result.value
 
     def pop(self) -> Value:
-        """Remove the first of the highest scores, and return its id, or -1 if none is left."""
-        code, peak = self.code, self.max(lambda x: x)
-        first = self._left.fold(
-            math.inf, lambda x, ids: self.where(x.equals(peak), ids, math.inf), code.minimum
-        )
-        self._left.refill((self.where(ids.equals(first), ABSENT, x), ids) for x, ids in self._left)
-        return self.where(peak > ABSENT, first, -1.0)
+        """`best`, which is then no longer a candidate."""
+        token = self.best()
+        self._left.refill((self.where(ids.equals(token), ABSENT, x), ids) for x, ids in self._left)
+        return token
 
     def _select(
         self, rank: Callable[[Value, Value], Value], weight: Term, needed: Callable[[Any], Any]
     ) -> Value:
-        """Halve the range of the ranks until one is left. Each turn sets at least one rank aside."""
+        """Split the range of the ranks until one is left. Each turn sets at least one rank aside."""
         code, undecided = self.code, self._undecided
         total, low, high = (
             code.variable(code.full(0.0)),
@@ -144,8 +148,8 @@ class Row:
         undecided.refill(with_range(weighed()))
         missing = code.variable(code.maximum(TINY, needed(total.value.sum())))
         for _ in code.repeat_while(lambda: low.value < high.value):
-            half = low.value * 0.5 + high.value * 0.5
-            middle = code.where((half > low.value) & (half < high.value), half, high.value)
+            split = low.value * 0.25 + high.value * 0.75  # the answer is usually among the few high ranks
+            middle = code.where((split > low.value) & (split < high.value), split, high.value)
             above = undecided.fold(0.0, lambda r, w: code.where(r >= middle, w, 0.0), operator.add)  # noqa: B023
             is_enough = above >= missing.value
             missing.value -= code.where(is_enough, 0.0, above)

@@ -51,7 +51,8 @@ def draw(row: Candidates, basic: Basics, extra: ExtraSettings | None) -> tuple[A
     def apply(wanted: Any, rule: Callable[[], Term]) -> None:
         row.narrow(is_random & wanted, rule)
 
-    row.narrow(temperature <= 0.0, lambda: _at_least(row.max(_score)))
+    zero = temperature * 0.0
+    token = row.either(temperature <= 0.0, row.best, zero - 1.0)
     if extra:
         dynamic = partial(_dynamic_temperature, row, temperature, extra)
         temperature = row.either(is_random & (extra.dynatemp_range > 0.0), dynamic, temperature)
@@ -63,11 +64,10 @@ def draw(row: Candidates, basic: Basics, extra: ExtraSettings | None) -> tuple[A
         apply(extra.typical_p < 1.0, lambda: _typical(softmax(), extra.typical_p))
         apply(basic.chance < extra.xtc_probability, lambda: _xtc(softmax(), extra.xtc_threshold))
         apply(extra.mirostat > 0.0, lambda: _mirostat(softmax(), extra.mirostat_mu))
-    token = row.pick(softmax().weight, row.where(is_random, 1.0 - basic.uniform, 0.0))
-    surprise = temperature * 0.0
-    if extra:
-        surprise = row.either(extra.mirostat > 0.0, lambda: _surprise(softmax(), token), surprise)
-    return token, surprise
+    token = row.either(is_random, lambda: row.pick(softmax().weight, 1.0 - basic.uniform), token)
+    if not extra:
+        return token, zero
+    return token, row.either(extra.mirostat > 0.0, lambda: _surprise(softmax(), token), zero)
 
 
 def _score(x: Any) -> Any:

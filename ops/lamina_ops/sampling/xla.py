@@ -19,16 +19,19 @@ def _ordered(bits: jax.Array) -> jax.Array:
 
 def _bisect(ranks: jax.Array, weights: jax.Array, needed: Callable[[Any], Any]) -> jax.Array:
     """Finds the cutoff one bit at a time, so nothing is sorted."""
-    keys, total = _ordered(ranks.view(jnp.int32)), halving_sum(weights)
-    enough = jnp.clip(needed(total), TINY, total)
+    keys = _ordered(ranks.view(jnp.int32))
 
-    def try_bit(index: jax.Array, found: jax.Array) -> jax.Array:
-        higher = found + (jnp.int32(1) << (31 - index).astype(jnp.int32))
-        return jnp.where(halving_sum(jnp.where(keys >= higher, weights, 0)) >= enough, higher, found)
+    def try_bit(turn: jax.Array, state: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        # Turn 0 tries no bit, and so finds the total: a second halving sum would be slow to compile.
+        found, total = state
+        higher = found + jnp.where(turn > 0, jnp.int32(1) << (32 - turn).astype(jnp.int32), 0)
+        held = halving_sum(jnp.where(keys >= higher, weights, 0))
+        total = jnp.where(turn > 0, total, held)
+        return jnp.where(held >= jnp.clip(needed(total), TINY, total), higher, found), total
 
-    lowest = jnp.full_like(total, -(2**31), jnp.int32)
-    found = _ordered(jax.lax.fori_loop(0, 32, try_bit, lowest)).view(jnp.float32)
-    return jnp.where(total > 0, found, jnp.inf)
+    column = weights[:, :1]
+    found, total = jax.lax.fori_loop(0, 33, try_bit, (jnp.full_like(column, -(2**31), jnp.int32), column))
+    return jnp.where(total > 0, _ordered(found).view(jnp.float32), jnp.inf)
 
 
 class Rows:
@@ -54,6 +57,10 @@ class Rows:
     def cutoff(self, rank: Term, weight: Term, needed: Callable[[Any], Any]) -> jax.Array:
         return _bisect(rank(self.scores), self._each(weight, 0), needed)
 
+    def best(self) -> jax.Array:
+        first = self.scores.argmax(-1, keepdims=True).astype(jnp.float32)
+        return jnp.where(self.score_of(first) > -jnp.inf, first, -1)
+
     def pick(self, weight: Term, share: jax.Array) -> jax.Array:
         return jnp.maximum(-1, -self.cutoff(lambda x: -self._ids, weight, lambda total: total * share))
 
@@ -63,8 +70,9 @@ class Rows:
     def edit(self, amounts: Amounts, change: Callable[[Any, Any, Any], Any]) -> None:
         (rows, width), tokens = self.scores.shape, jnp.asarray(amounts.tokens)
         at = self.scores.at[jnp.arange(rows)[:, None], jnp.where(tokens < 0, width, tokens)]
-        changed = change(at.get(mode="clip"), amounts.amounts, jnp.arange(tokens.shape[1]))
-        self.scores = at.set(changed, mode="drop")
+        before = at.get(mode="clip")
+        after = change(before, amounts.amounts, jnp.arange(tokens.shape[1]))
+        self.scores = at.set(jnp.where(before > -jnp.inf, after, before), mode="drop")
 
     def narrow(self, wanted: jax.Array, rule: Callable[[], Term]) -> None:
         self.scores = self.either(

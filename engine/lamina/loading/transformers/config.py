@@ -14,6 +14,13 @@ from lamina.loading.transformers.rope import translate_rope
 
 MAX_LAYERS = 1 << 10
 MAX_HEAD_SIZE = 1 << 16
+SAMPLING_KEYS = {
+    "temperature": Keys.General.SAMPLING_TEMP,
+    "top_k": Keys.General.SAMPLING_TOP_K,
+    "top_p": Keys.General.SAMPLING_TOP_P,
+    "min_p": Keys.General.SAMPLING_MIN_P,
+    "repetition_penalty": Keys.General.SAMPLING_PENALTY_REPEAT,
+}
 
 
 class Config(Settings):
@@ -39,7 +46,7 @@ class Config(Settings):
         self.gguf_keys: dict[str, Any] = {Keys.General.ARCHITECTURE: architecture} | {
             # Rounded as a GGUF file stores it, so that both forms of a model give the same bits.
             key.format(arch=architecture): float(np.float32(value)) if isinstance(value, float) else value
-            for key, value in (self._shape_keys() | rope_keys).items()
+            for key, value in (self._shape_keys() | rope_keys | _sampling_keys(path.parent)).items()
             if value is not None
         }
 
@@ -69,3 +76,13 @@ class Config(Settings):
             Keys.Attention.VALUE_LENGTH: self.head_size,
             Keys.Attention.LAYERNORM_RMS_EPS: self.setting("rms_norm_eps", float),
         } | {key: self.setting(name, kind, None) for key, (name, kind) in self.family.extra_keys.items()}
+
+
+def _sampling_keys(folder: Path) -> dict[str, Any]:
+    """The model's suggested settings. They are only advice, so one that is not a usable number is dropped."""
+    suggested = read_json(folder / "generation_config.json", optional=True).metadata
+    return {
+        key: value
+        for name, key in SAMPLING_KEYS.items()
+        if isinstance(value := suggested.get(name), int | float) and abs(value) < 2**31
+    }

@@ -1,7 +1,6 @@
 """What a row's history costs each token. Negative ids stand for input embeddings, and cost nothing."""
 
 import collections
-import itertools
 import math
 from collections.abc import Sequence
 
@@ -73,8 +72,14 @@ def _repeats(tokens: Sequence[int]) -> dict[int, int]:
 
 def _unbroken(newest_first: Sequence[int], limit: int, breakers: list[bytes], tokenizer: Tokenizer) -> int:
     """How many tokens, up to `limit`, follow the last embedding or the last token in which a breaker ends."""
-    reach = limit + max(map(len, breakers), default=0)  # a breaker may begin before the repeat does
-    pieces = [tokenizer.token_bytes(t) for t in itertools.takewhile(lambda t: t >= 0, newest_first[:reach])]
-    text = b"".join(reversed(pieces))
-    after = min((len(text.rpartition(breaker)[2]) for breaker in breakers), default=len(text))
-    return min(limit, sum(size <= after for size in itertools.accumulate(map(len, pieces))))
+    reach, text, sizes, after = max(map(len, breakers), default=0), b"", [], math.inf
+    for token in newest_first[: limit + reach]:  # a breaker may begin before the repeat does
+        if token < 0 or after < math.inf:
+            break
+        piece = tokenizer.token_bytes(token)
+        text = piece + text
+        sizes.append(len(text))
+        for breaker in breakers:
+            if (start := text.rfind(breaker, 0, len(piece) + reach)) >= 0:
+                after = min(after, len(text) - start - len(breaker))
+    return min(limit, sum(size <= after for size in sizes))

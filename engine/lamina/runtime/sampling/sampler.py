@@ -23,10 +23,10 @@ class Sampler:
 
     def __init__(self, options: SamplingOptions, prompt_ids: Sequence[int], tokenizer: Tokenizer) -> None:
         self.options, self.tokenizer = options, tokenizer
-        _check_ids("the prompt", max(prompt_ids, default=0), len(tokenizer), lowest=-math.inf)
+        _check_id("the prompt", max(max(prompt_ids, default=0), 0), len(tokenizer))
         if options.logit_bias:
             for token in min(options.logit_bias), max(options.logit_bias):
-                _check_ids("logit_bias", token, len(tokenizer), lowest=0)
+                _check_id("logit_bias", token, len(tokenizer))
         self.is_plain = _is_plain(options)  # it needs nothing from the host between steps, and no `Details`
         self.row = np.zeros(ROW_SIZE, np.int32)  # all zeros is greedy
         if options.temperature:
@@ -35,8 +35,8 @@ class Sampler:
             self.row[5] = options.top_k
 
 
-def _check_ids(place: str, token: int, size: int, lowest: float) -> None:
-    if not lowest <= token < size:
+def _check_id(place: str, token: int, size: int) -> None:
+    if not 0 <= token < size:
         raise LaminaError(f"{place} holds the id {token}, which is outside the vocabulary of {size:,} tokens")
 
 
@@ -143,6 +143,7 @@ def sampling_for(
     if parsed.mirostat_tau and list(map(len, surprises)) != list(map(len, outputs)):
         raise LaminaError("mirostat_tau needs surprises, one for each token of each output")
     masks = [None] * count if allowed is None else _packed(allowed, count, len(tokenizer))
+    prompts = [np.asarray(prompt).tolist() for prompt in prompts]
     turns = [
         Turn(
             Sampler(parsed, prompt, tokenizer),
