@@ -6,7 +6,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-import scipy.linalg
 
 import lamina_ops as ops
 from lamina_ops.attention.encoding import ENCODINGS
@@ -41,7 +40,10 @@ def attend(x, backend, keys, values):
 
 @pytest.mark.parametrize("blocks", [[1], [128], [64, 16], [8, 2, 1]], ids=str)
 def test_the_rotation_is_sylvesters_matrix(blocks):
-    expected = scipy.linalg.block_diag(*(scipy.linalg.hadamard(n) / n**0.5 for n in blocks))
+    expected = np.zeros((sum(blocks), sum(blocks)))
+    for n, end in zip(blocks, np.cumsum(blocks), strict=True):
+        signs = [[(-1) ** (i & j).bit_count() for j in range(n)] for i in range(n)]
+        expected[end - n : end, end - n : end] = np.divide(signs, n**0.5)
     np.testing.assert_allclose(jax.jit(hadamard)(np.eye(sum(blocks), dtype=np.float32)), expected, atol=1e-7)
 
 
