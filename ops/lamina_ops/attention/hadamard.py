@@ -35,4 +35,4 @@ def hadamard(x: jax.Array) -> jax.Array:
 
 def _fenced(x: jax.Array) -> jax.Array:
     """Keeps XLA from merging the arithmetic on either side, in only some programs. A barrier does not."""
-    return jnp.maximum(x, jnp.finfo(x.dtype).min)
+    return jnp.maximum(x, jnp.finfo(jnp.float32).min)
