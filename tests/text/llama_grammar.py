@@ -18,7 +18,7 @@ TRAPS = [
     'root ::= n n | "(" root ")"\nn ::= [0-9]{1,2}',
     'root ::= ("a" "é"?) ("è" | "(" root ")")',  # é and è start with the same byte
     'root ::= ws "[" ws root? ws "]" ws\nws ::= ([ \\n] ws)?',
-    'root ::= item ("," root)?\nitem ::= [^,()]* | "(" root ")"',
+    'root ::= item ("," root)?\nitem ::= [a-z]* | "(" root ")"',
     'root ::= "x" [] [^]  "y"{ 2 , } [+-] [z-a0\\x41-\\u0043\\]]? .{0} # a comment\nunused ::= "z"',
     'root ::= "old"\r\nroot ::=\n  "ab"+? |\n  | "\\"\\\\\\t" [^\\U00000061-z]',
 ]

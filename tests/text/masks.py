@@ -7,7 +7,7 @@ from lamina.text.constraints import Constraints
 from lamina.text.constraints.tokens import has
 from text import vocabularies
 
-BYTES = vocabularies.bpe()  # one token a byte, so that a mask leaves out no text of a grammar
+BYTES = vocabularies.bpe()  # one token a byte
 CONSTRAINTS = Constraints(BYTES)
 
 

@@ -50,6 +50,11 @@ def test_a_grammar_that_is_too_hard_to_analyse_keeps_its_language():
     assert not accepts(f"(bab{'ab' * 12})", grammar=grammar)
 
 
+def test_rules_that_double_are_not_spelled_out():
+    grammar = "".join(f"r{n} ::= r{n + 1} r{n + 1}\n" for n in range(40)) + 'r40 ::= "a"\nroot ::= r0'
+    assert allowed(matcher(grammar=grammar)) == BYTES.encode("a")
+
+
 def test_tail_recursion_has_no_limit():
     assert accepts("(a)," * 3000 + "a", grammar='root ::= item ("," root)?\nitem ::= "a" | "(" root ")"')
 

@@ -1,5 +1,6 @@
 """What the output must look like."""
 
+import dataclasses
 import functools
 import json
 import os
@@ -59,15 +60,15 @@ def _schema_of_class(model: type[BaseModel]) -> str:
 @dataclass(frozen=True, kw_only=True)
 class ConstraintOptions:
     grammar: Annotated[str | None, BeforeValidator(_text)] = None
-    """A grammar in llama.cpp's GBNF that the output must match."""
+    """A grammar in llama.cpp's GBNF that the output must match. On the command line, also @file."""
     lark: Annotated[str | None, BeforeValidator(_text)] = None
-    """A grammar in llguidance's Lark that the output must match."""
+    """A grammar in llguidance's Lark that the output must match. On the command line, also @file."""
     regex: str | None = None
     """A regular expression that the whole output must match."""
     choices: Annotated[tuple[str, ...], Field(min_length=1)] | None = None
     """The output is exactly one of these texts."""
     json_schema: Annotated[str | None, BeforeValidator(schema_text)] = None
-    """The output is JSON that is valid under this JSON Schema. {} allows any JSON."""
+    """A JSON Schema that the output must meet; {} allows any JSON. On the command line, also @file."""
     scripts: Annotated[tuple[str, ...], Field(min_length=1)] | None = None
     """Allow letters of only these Unicode scripts, such as Latin or Han."""
 
@@ -77,3 +78,9 @@ class ConstraintOptions:
         if len(given) > 1:
             raise LaminaError(f"{given[0]} and {given[1]} cannot be used together")
         return self
+
+    def with_named_files(self) -> Self:
+        """For the command line, where `@path` stands for a file. No grammar or schema starts with `@`."""
+        texts = {kind: getattr(self, kind) or "" for kind in ("grammar", "lark", "json_schema")}
+        files: dict[str, Any] = {kind: Path(text[1:]) for kind, text in texts.items() if text.startswith("@")}
+        return dataclasses.replace(self, **files)

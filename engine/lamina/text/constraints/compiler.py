@@ -2,7 +2,7 @@
 
 import functools
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from lamina.errors import LaminaError
@@ -38,6 +38,8 @@ class Constraints:
             tokens, compiled = self._tokens, self._compiled
         grammar = compiled(*given) if given else None
         scripts = compiled("scripts", options.scripts) if options.scripts else None
+        if grammar and scripts:  # the two may have no first token in common
+            Matcher(tokens, grammar, scripts, prompt_ids, ignore_eos).mask()
         return Matcher(tokens, grammar, scripts, prompt_ids, ignore_eos)
 
     @functools.cached_property
@@ -45,7 +47,7 @@ class Constraints:
         return Tokens(self._tokenizer)
 
     @functools.cached_property
-    def _compiled(self) -> Any:
+    def _compiled(self) -> Callable[[str, Any], Grammar]:
         return functools.lru_cache(_KEPT_GRAMMARS)(functools.partial(_compile, self._tokens))
 
 

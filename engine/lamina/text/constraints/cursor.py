@@ -90,5 +90,5 @@ class Cursor:
     def _check(self) -> None:
         if self._parser.is_error():
             fault = one_line(self._parser.get_error())
-            cause = "no token can follow" if fault.startswith("NoExtension") else fault
-            raise LaminaError(f"{self.grammar.kind}: after {len(self._steps)} tokens: {cause}")
+            cause = "no token fits" if fault.startswith("NoExtension") else fault
+            raise LaminaError(f"{self.grammar.kind}: {cause}, at token {len(self._steps)} of the output")

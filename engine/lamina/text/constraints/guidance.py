@@ -11,14 +11,15 @@ from lamina.options.constraints import MAX_GRAMMAR_SIZE
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
-_PLACE = re.compile(r"at (\d+)\((\d+)\): ")
+MAX_REGEX_SIZE = 2**14  # compiling one can take quadratic time
+_PLACE = re.compile(r"(?:at )?(\d+)\((\d+)\): ")
 _QUOTED_SOURCE = re.compile(r" *\d* \| .*| *\^+")
 _REGEX_FAULT = re.compile(r"regex parse error:\n {4}(.*)\n {4}( *)\^.*\nerror: (.*)")
 
 
 def check_size(kind: str, text: str) -> None:
-    if len(text) > MAX_GRAMMAR_SIZE:
-        raise LaminaError(f"{kind} is longer than the limit of {MAX_GRAMMAR_SIZE:,} characters")
+    if len(text) > (limit := MAX_REGEX_SIZE if kind == "regex" else MAX_GRAMMAR_SIZE):
+        raise LaminaError(f"{kind} is longer than the limit of {limit:,} characters")
     if lone := re.search("[\ud800-\udfff]", text):
         raise LaminaError(f"{kind} is not valid Unicode: it holds the lone surrogate U+{ord(lone[0]):04X}")
 
@@ -68,7 +69,8 @@ def one_line(fault: str, with_place: bool = False) -> str:
 
 
 def _grammar(lark: str) -> str:
-    return json.dumps({"grammars": [{"lark_grammar": lark}]})
+    # With forcing, llguidance reads ahead through text that leaves no choice, which can be endless.
+    return json.dumps({"grammars": [{"lark_grammar": lark + '\n%llguidance {"no_forcing": true}'}]})
 
 
 def _limits() -> "LLParserLimits":

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 
 def lark_of(options: ConstraintOptions, tokenizer: "Tokenizer | None" = None) -> str | None:
-    """The options' grammar, with a `start` rule. GBNF needs the tokenizer to name a token by its text."""
+    """The options' grammar, with a `start` rule. A token such as `<think>` needs the tokenizer."""
     given = given_grammar(options)
     return translate(*given, tokenizer) if given else None
 
@@ -31,7 +31,7 @@ def translate(kind: str, source: Any, tokenizer: "Tokenizer | None") -> str:
         case "grammar":
             from lamina.text.constraints.gbnf import lark_from_gbnf
 
-            return checked_lark(kind, lark_from_gbnf(source, tokenizer))
+            return checked_lark(kind, lark_from_gbnf(source, tokenizer), tokenizer)
         case "json_schema":
             return f"start: {json_rule(source)}\n"
         case "regex":
@@ -40,12 +40,14 @@ def translate(kind: str, source: Any, tokenizer: "Tokenizer | None") -> str:
             return f"start: CHOICE\nCHOICE: {' | '.join(map(literal, source))}\n"
         case "scripts":
             return _from_scripts(source)
-    return checked_lark(kind, source)
+    return checked_lark(kind, source, tokenizer)
 
 
 def _from_regex(regex: str) -> str:
     from llguidance import regex_to_lark
 
+    if (len(regex) - len(regex.rstrip("\\"))) % 2:
+        raise LaminaError(f"regex: a lone backslash at character {len(regex)}, the end")
     lark = f"start: /{regex_to_lark(regex, '') or '()'}/\n"
     if fault := fault_in(lark):
         raise LaminaError(f"regex: {one_line(fault)}")

@@ -21,8 +21,9 @@ class Matcher:
         ignore_eos: bool,
     ) -> None:
         self._tokens = tokens
-        self._grammar = grammar and Cursor(grammar)
-        self._scripts = scripts and Cursor(scripts)
+        self._grammar = Cursor(grammar) if grammar else None
+        self._scripts = Cursor(scripts) if scripts else None
+        self._cursors = [cursor for cursor in (self._grammar, self._scripts) if cursor]
         self._ignore_eos = ignore_eos
         self._prompt_end = list(prompt_ids[-1:])
         self._output: list[int] = []
@@ -30,19 +31,9 @@ class Matcher:
 
     def mask(self) -> np.ndarray:
         """Read-only uint32 words, with bit `id % 32` of word `id // 32` set if that token may come next."""
-        if self._mask is None:
-            mask = self._grammar_mask(self._grammar) if self._grammar else None
-            if self._scripts:
-                letters = self._scripts_mask(self._scripts)
-                mask = letters if mask is None else mask & letters
-            assert mask is not None
-            if self._ignore_eos and self._grammar and (going_on := mask & ~self._tokens.stops).any():
-                mask = going_on
-            if not np.count_nonzero(mask):
-                raise self._dead_end()
-            mask.flags.writeable = False
-            self._mask = mask
-        return self._mask
+        if not np.count_nonzero(mask := self._allowed()):
+            raise self._dead_end()
+        return mask
 
     def accept(self, token: int) -> None:
         """Moves past a token that the mask allows."""
@@ -64,7 +55,7 @@ class Matcher:
         if not 0 <= count <= len(self._output):
             raise ValueError(f"cannot undo {count} of {len(self._output)} tokens")
         if count:
-            for cursor in filter(None, (self._grammar, self._scripts)):
+            for cursor in self._cursors:
                 cursor.rollback(count)
             del self._output[-count:]
             self._mask = None
@@ -74,7 +65,18 @@ class Matcher:
         """Whether nothing but a stop token can follow."""
         if not self._grammar or not self._grammar.may_end:
             return False
-        return self._grammar.has_ended or not (self.mask() & ~self._tokens.stops).any()
+        return self._grammar.has_ended or not (self._allowed() & ~self._tokens.stops).any()
+
+    def _allowed(self) -> np.ndarray:
+        if self._mask is None:
+            mask = self._grammar_mask(self._grammar) if self._grammar else self._tokens.real
+            if self._scripts:
+                mask = mask & self._scripts_mask(self._scripts)
+            if self._ignore_eos and self._grammar and (going_on := mask & ~self._tokens.stops).any():
+                mask = going_on
+            mask.flags.writeable = False
+            self._mask = mask
+        return self._mask
 
     def _grammar_mask(self, cursor: Cursor) -> np.ndarray:
         tokens = self._tokens
@@ -100,6 +102,6 @@ class Matcher:
         return self._tokens.drops_space(self._output or self._prompt_end)
 
     def _dead_end(self) -> LaminaError:
-        names = " and ".join(cursor.grammar.kind for cursor in (self._grammar, self._scripts) if cursor)
+        names = " and ".join(cursor.grammar.kind for cursor in self._cursors)
         text = self._tokens.tokenizer.decode(self._output[-8:])
         return LaminaError(f"{names}: no token can {f'follow {text!r}' if text else 'start the output'}")

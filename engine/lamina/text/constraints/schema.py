@@ -2,20 +2,18 @@
 
 import functools
 import json
-import re
 from typing import Any
 
 from lamina.errors import LaminaError
 from lamina.options.constraints import schema_text
 from lamina.text.constraints.guidance import check_size, fault_in, is_deeper, one_line
+from lamina.text.constraints.loopholes import loopholes, property_names
 from lamina.text.constraints.rewrites import rewrite
 from lamina.text.constraints.subschemas import Schema, Subschemas, emptied
 
 MAX_NESTING = 100  # of JSON's brackets
 MAX_DEPTH = 256  # of subschemas, through $ref
-MAX_PROPERTIES = 2000  # in one object
 _WHITESPACE = r" |\n[ \t]{0,40}"
-_CONTROL_CHARACTER = re.compile(r"[\x00-\x1f\x7f]")
 
 
 def json_rule(schema: Any) -> str:
@@ -31,13 +29,16 @@ def _rule_of_text(text: str) -> str:
     parts = Subschemas(root)
     if is_deeper(MAX_DEPTH, [root], parts.parts_of):
         raise LaminaError(f"json_schema: $ref leads deeper than the limit of {MAX_DEPTH} subschemas")
+    # With \u, llguidance takes "\u0061" for another property than "a", and lets it have any value.
+    may_escape = not any(property_names(schema) for _, schema in parts.places())
     for place, schema in parts.places():
-        _check(place, schema)
+        for keyword, cause in loopholes(schema, may_escape):
+            raise _refusal(place, keyword, cause)
     rewrite(parts)
 
     settings = {"whitespace_pattern": _WHITESPACE}
-    if any(_CONTROL_CHARACTER.search(name) for _, schema in parts.places() for name in _names(schema)):
-        settings["json_allowed_escapes"] = 'nrbtf\\"'  # or a second spelling of a name escapes its schema
+    if not may_escape:
+        settings["json_allowed_escapes"] = 'nrbtf\\"'
     rule = _rule(root | {"x-guidance": settings})
     if fault := fault_in(f"start: {rule}"):
         raise _locate(one_line(fault), parts)
@@ -74,29 +75,6 @@ def _containers_in(value: Any) -> list[Any]:
     return [inner for inner in values if isinstance(inner, dict | list)]
 
 
-def _names(schema: Schema) -> list[str]:
-    groups = (schema.get(keyword) for keyword in ("properties", "required", "patternProperties"))
-    return [
-        name for names in groups if isinstance(names, dict | list) for name in names if isinstance(name, str)
-    ]
-
-
-def _check(place: str, schema: Schema) -> None:
-    """Refuses what llguidance would take, but not enforce or not survive."""
-    if len(set(_names(schema))) > MAX_PROPERTIES:
-        raise _refusal(place, "properties", f"there are more than the limit of {MAX_PROPERTIES:,}")
-    required = schema.get("required")
-    known = len({*map(str, required)}) if isinstance(required, list) else 0
-    if isinstance(least := schema.get("minProperties"), int | float) and least > known + 1:
-        raise _refusal(place, "minProperties", "cannot be enforced, since a key could be repeated")
-    for keyword in ("const", "enum"):
-        values = [schema.get(keyword)]
-        for value in values:
-            values += value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
-            if isinstance(value, int) and (abs(value) >= 2**63 or float(value) != value):
-                raise _refusal(place, keyword, f"{value} cannot be enforced, since a float cannot hold it")
-
-
 def _locate(cause: str, parts: Subschemas) -> LaminaError:
     """llguidance names no place. So the subschemas are tried, each alone and the innermost first."""
     for place, schema in parts.places():
@@ -108,6 +86,9 @@ def _locate(cause: str, parts: Subschemas) -> LaminaError:
         cause = "its options may overlap, so it cannot be enforced; use anyOf"
         places = [place for place, schema in parts.places() if "oneOf" in schema]
         return _refusal(" or ".join(places), "oneOf", cause)
+    if cause.startswith("circular references"):
+        target = cause.rpartition("#")[2]
+        return LaminaError(f"json_schema: $ref to #{target} recurses, so it cannot join with other keywords")
     fault_of = functools.cache(lambda rule: one_line(fault_in(f"start: {rule}")))
     for place, schema in reversed(parts.places()):
         alone = {keyword: emptied(keyword, value) for keyword, value in schema.items() if keyword != "$ref"}
@@ -123,4 +104,4 @@ def _locate(cause: str, parts: Subschemas) -> LaminaError:
 
 
 def _refusal(place: str, keyword: str, cause: str) -> LaminaError:
-    return LaminaError(f"json_schema: {keyword} at {ascii(place)[1:-1]:.200}: {cause}")
+    return LaminaError(f"json_schema: {keyword} at {repr(place)[1:-1]:.200}: {cause}")

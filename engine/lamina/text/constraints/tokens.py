@@ -1,8 +1,8 @@
 """A tokenizer's vocabulary as llguidance sees it."""
 
 from collections.abc import Iterable, Sequence
-from functools import cached_property
-from typing import TYPE_CHECKING
+from types import SimpleNamespace
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -35,7 +35,7 @@ class Tokens:
             texts[token] = _SPECIAL + tokenizer.piece(token).encode()
 
         spaced = [token for token, text in enumerate(texts) if text.startswith(b" ")]
-        self._probe = next((token for token in spaced if texts[token][1:].isalpha()), None)
+        self._probe = next((token for token in spaced if texts[token][1:2] != b" "), None)
         self.blanks = {token for token in spaced if texts[token] == b" "}
         self.end = 32 * self.words
         texts += [b""] * (self.end - len(texts)) + [_SPECIAL + b"<end of text>"]
@@ -48,7 +48,9 @@ class Tokens:
                     texts.append(texts[token][1:])
         self._all_words = -(-len(texts) // 32)
 
-        self.guidance = LLTokenizer(TokenizerWrapper(_Source(tokenizer, texts, self.end)))
+        # The wrapper also wants to encode text, which llguidance does only to force tokens.
+        source: Any = SimpleNamespace(tokens=texts, eos_token_id=self.end, bos_token_id=None)
+        self.guidance = LLTokenizer(TokenizerWrapper(source))
 
     def drops_space(self, before: Sequence[int]) -> bool:
         """Whether the decoder drops the leading space of a token that follows these."""
@@ -72,41 +74,9 @@ def has(mask: np.ndarray, token: int) -> bool:
     return bool(mask.item(token >> 5) >> (token & 31) & 1)
 
 
-class _Source:
-    """What llguidance builds its tokenizer from. It calls this on text that a grammar leaves no choice
-    about, and allows only the first token, so that the model reads such text in the tokens it knows."""
-
-    bos_token_id = None
-
-    def __init__(self, tokenizer: "Tokenizer", texts: list[bytes], end: int) -> None:
-        self.tokens = texts
-        self.eos_token_id = end
-        self._tokenizer = tokenizer
-        self._longest = max(map(len, texts))
-
-    def __call__(self, text: bytes) -> list[int]:
-        # llguidance looks at five tokens at most, and asks again after each, so a long text is cut.
-        start = text[: 8 * self._longest].decode(errors="ignore")
-        text = start.encode()
-        # After a line break, a tokenizer that puts a space before a text puts none before this one.
-        for lead in ("", "\n"):
-            ids = self._tokenizer.encode(lead + start, add_bos=False)
-            spelled = b"".join(self.tokens[token] for token in ids)
-            while lead and len(spelled) > len(text):
-                spelled = spelled[len(self.tokens[ids.pop(0)]) :]
-            if spelled == text:
-                return ids
-        return self._longest_first(text)  # the tokenizer normalizes this text into another
-
-    def _longest_first(self, text: bytes) -> list[int]:
-        ids = []
-        while text:
-            size = next((n for n in range(self._longest, 1, -1) if text[:n] in self._ids), 1)
-            # Where no token fits, the end of text stands in, which the matcher reports as a dead end.
-            ids.append(self._ids.get(text[:size], self.eos_token_id))
-            text = text[size:]
-        return ids
-
-    @cached_property
-    def _ids(self) -> dict[bytes, int]:
-        return {text: token for token, text in enumerate(self.tokens[: self.eos_token_id])}
+def token_spelled(spelling: str, tokenizer: "Tokenizer") -> int | None:
+    """The one token, a control token or not, that a grammar means by `<think>`."""
+    if spelling in tokenizer.control_tokens:
+        return tokenizer.control_tokens[spelling]
+    encoded = tokenizer.encode(spelling, add_bos=False)
+    return next((token for token in encoded if tokenizer.token_bytes(token) == spelling.encode()), None)

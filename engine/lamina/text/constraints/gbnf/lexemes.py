@@ -16,6 +16,7 @@ from collections.abc import Iterable
 from lamina.text.constraints.gbnf.nodes import Character, Choice, Graph, Node, Repeat, Series, Token
 
 Step = tuple[Node, Node]  # the node that makes it, and the child that it enters
+_LONGEST_SERIES = 2**16
 _ANY_TOKEN = 1 << 0xFF  # to the lexer, a token given by id starts with this byte
 
 
@@ -25,7 +26,7 @@ class _TooLong(Exception):
 
 def find_lexical(graph: Graph) -> set[Node]:
     """The nodes that can be a lexeme or a part of one. The children of each are among them."""
-    lexical = graph.derive(lambda node: 1 if isinstance(node, Token) else len(node.children))
+    lexical = _regular(graph)
     if graph.root in lexical:  # no recursion: the whole grammar is one lexeme
         return lexical
     try:
@@ -49,12 +50,23 @@ def find_lexical(graph: Graph) -> set[Node]:
     return lexical
 
 
+def _regular(graph: Graph) -> set[Node]:
+    """The nodes without recursion or tokens, less any series that llguidance cannot afford to spell out."""
+    lengths: dict[Node, int] = {}
+    for node in graph.derive(lambda node: 1 if isinstance(node, Token) else len(node.children)):
+        if all(child in lengths for child in node.children):
+            is_run = isinstance(node, Series) or len(node.children) == 1
+            if (length := sum(map(lengths.__getitem__, node.children)) if is_run else 1) <= _LONGEST_SERIES:
+                lengths[node] = length
+    return set(lengths)
+
+
 class _Automaton:
     """A state is the set of steps that may come next. Its letters are the first bytes of characters."""
 
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
-        self._nullable = graph.derive(_needed_to_be_empty)
+        self._nullable = set(graph.derive(_needed_to_be_empty))
         self._budget = 500_000 + 20 * len(graph.nodes)  # states can be exponentially many
         self._firsts: dict[Node, list[Node]] = {}
 

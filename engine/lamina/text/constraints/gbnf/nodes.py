@@ -53,8 +53,8 @@ class Graph:
                     self.nodes.append(child)
                 self.uses.setdefault(child, []).append((node, index))
 
-    def derive(self, needed: Callable[[Node], int]) -> set[Node]:
-        """The nodes that have a property, where a node has it if `needed(node)` of its children do."""
+    def derive(self, needed: Callable[[Node], int]) -> list[Node]:
+        """The nodes with a property that a node has if `needed(node)` of its children do, children first."""
         counts: dict[Node, int] = defaultdict(int)
         found = [node for node in self.nodes if not needed(node)]
         for node in found:
@@ -62,7 +62,7 @@ class Graph:
                 counts[parent] += 1
                 if counts[parent] == needed(parent):
                     found.append(parent)
-        return set(found)
+        return found
 
 
 def unroll(rule: Rule) -> None:

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 from lamina.errors import LaminaError
 from lamina.text.constraints.gbnf.nodes import Character, Choice, Node, Repeat, Rule, Series, Token
+from lamina.text.constraints.tokens import token_spelled
 
 if TYPE_CHECKING:
     from lamina.text.tokenizer import Tokenizer
@@ -143,11 +144,7 @@ class Reader:
         negated, spelling, ids = self._expect(_TOKEN, "a token, such as <think> or <[42]>").groups()
         tokenizer = self._tokenizer
         if ids is None:
-            found = tokenizer.control_tokens.get(spelling) if tokenizer else None
-            if tokenizer and found is None:
-                spelled = spelling.encode()
-                encoded = tokenizer.encode(spelling, add_bos=False)
-                found = next((token for token in encoded if tokenizer.token_bytes(token) == spelled), None)
+            found = token_spelled(spelling, tokenizer) if tokenizer else None
             if found is None:
                 cause = "is not a token of this model" if tokenizer else "must be given by its id here"
                 raise self._error(f"{spelling!r:.60} {cause}", start)

@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING
 
 from lamina.text.constraints.gbnf.lexemes import find_lexical
-from lamina.text.constraints.gbnf.nodes import Character, Graph, Node, Repeat, Series, Token, unroll
+from lamina.text.constraints.gbnf.nodes import Character, Choice, Graph, Node, Repeat, Series, Token, unroll
 from lamina.text.constraints.gbnf.reader import Reader
 from lamina.text.constraints.guidance import literal
 
@@ -19,6 +19,13 @@ def lark_from_gbnf(text: str, tokenizer: "Tokenizer | None") -> str:
         unroll(rule)
     graph = Graph(rules["root"])
     lexical = find_lexical(graph)
+    for node in graph.nodes[:]:  # llguidance's time grows with the square of the number of lexemes
+        if isinstance(node, Choice) and node not in lexical:
+            words = Choice([child for child in node.children if child in lexical])
+            if len(words.children) > 1:
+                node.children = [words, *(child for child in node.children if child not in lexical)]
+                lexical.add(words)
+                graph.nodes.append(words)
 
     # Each node that needs one gets a definition, as llguidance nests parentheses only 30 deep.
     # In Lark, a name in capitals is a lexeme or a part of one.
@@ -29,7 +36,8 @@ def lark_from_gbnf(text: str, tokenizer: "Tokenizer | None") -> str:
     return f"start: {spellings[graph.root]}\n{''.join(lines)}"
 
 
-def _inline(node: Node, is_lexical: bool) -> str | None:
+def _inline(node: Node, is_lexical: bool) -> str:
+    """The node's Lark if that is one word, or else nothing."""
     if isinstance(node, Token):
         return node.lark
     if isinstance(node, Character):
@@ -41,7 +49,7 @@ def _inline(node: Node, is_lexical: bool) -> str | None:
         return '""'
     if isinstance(node, Series) and is_lexical and all(chars := [*map(_only_character, node.children)]):
         return literal("".join(chars))
-    return None
+    return ""
 
 
 def _only_character(node: Node) -> str:
