@@ -196,3 +196,9 @@ def test_libraries_are_imported_only_when_needed():
     modules = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout.split()
     assert "lamina.text" in modules
     assert {"jax", "jinja2", "pydantic", "sentencepiece", "tokenizers"}.isdisjoint(modules)
+
+
+@pytest.mark.slow
+def test_a_run_too_long_for_the_regex_engine_is_refused():
+    with pytest.raises(LaminaError, match="gave up on 11,000,001 characters"):
+        bpe(pre="llama-bpe").encode(" " * 11_000_000 + "1")

@@ -44,16 +44,26 @@ class BytePairs:
                 stacklevel=2,
             )
         if self._joins is None:
-            return self._tokenizer.encode(text).ids
+            return self._split_and_merge(text)
         return encode_by_words(text, self._joins, self._encode_word)
 
     def _encode_word(self, word: str) -> list[int]:
         if not _PLAIN_WORD.fullmatch(word):
-            return self._tokenizer.encode(word).ids
+            return self._split_and_merge(word)
         spelled = _SPELLED_SPACE + word[1:]
         if (whole := self._whole_words.get(spelled)) is not None:
             return [whole]
         return [token.id for token in self._model.tokenize(spelled)]
+
+    def _split_and_merge(self, text: str) -> list[int]:
+        try:
+            return self._tokenizer.encode(text).ids
+        except BaseException as error:
+            if type(error).__name__ != "PanicException":  # Rust's, which cannot be imported
+                raise
+            raise self._vocabulary.error(
+                f"the pre-tokenizer gave up on {len(text):,} characters that begin {text[:20]!r}: {error}"
+            ) from None
 
     def token_bytes(self, token: int) -> bytes:
         text = self._vocabulary.tokens[token]
