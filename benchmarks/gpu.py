@@ -26,9 +26,12 @@ import lamina_ops as ops
 from lamina.evals.shapes import SHAPES, Shape, blueprint_of, seeded_model
 from lamina.models.blueprint import byte_count
 from lamina.options import GenerateOptions, LoadOptions
+from lamina.runtime.answers import timings
 from lamina.runtime.budget import Budget
 from lamina.runtime.engine import Engine
-from lamina.runtime.request import Request
+from lamina.runtime.generation import Generation
+from lamina.runtime.request import Prompt
+from lamina.runtime.waiting import Job, gather
 from lamina_ops import pallas
 from lamina_ops.backend import default_device
 from lamina_ops.bandwidth import BandwidthMeter
@@ -165,12 +168,14 @@ class Suite:
             options = GenerateOptions(max_tokens=tokens, temperature=0)
             for _ in range(2):  # the first compiles
                 prompts = random.integers(model.vocabulary_size, size=(sequences, depth)).tolist()
-                engine.submit(
-                    requests := [Request(prompt, options, budget.context, {}) for prompt in prompts]
-                )
-                for request in requests:
-                    request.next_token()
-            return requests[-1].token_seconds
+                requests = [
+                    Generation(
+                        Prompt(ids, {}, ""), options, Wordless(budget.vocabulary_size), budget.context, {}
+                    )
+                    for ids in prompts
+                ]
+                gather(engine, [Job(requests, lambda: None)])
+            return timings(requests[-1]).token_seconds
 
         def decode_rate(sequences: int, depth: int) -> float:
             times = token_seconds(sequences, depth, 33 + 2 * sequences * depth // budget.step_tokens)
@@ -189,6 +194,25 @@ class Suite:
             }
         finally:
             engine.close()
+
+
+@dataclasses.dataclass
+class Wordless:
+    """Stands for a tokenizer, and for its decoder."""
+
+    size: int
+
+    def __len__(self) -> int:
+        return self.size
+
+    def decoder(self, prompt_ids: list[int]) -> "Wordless":
+        return self
+
+    def push(self, token: int) -> str:
+        return ""
+
+    def finish(self) -> str:
+        return ""
 
 
 def attempt(measure: Callable[[], dict[str, Any]]) -> dict[str, Any]:

@@ -7,22 +7,41 @@ from lamina.errors import LaminaError
 from lamina.runtime import forks as _forks
 
 if TYPE_CHECKING:
+    from lamina.batch import Batch
     from lamina.llm import LLM, load
-    from lamina.options import GenerateOptions, LoadOptions
-    from lamina.results import Completion, Piece
+    from lamina.options import ChatOptions, GenerateOptions, LoadOptions
+    from lamina.results import Completion, Piece, Score
     from lamina.text import Tokenizer
+    from lamina.tool_call import ToolCall
 
-__all__ = ["LLM", "Completion", "GenerateOptions", "LaminaError", "LoadOptions", "Piece", "Tokenizer", "load"]
+__all__ = [
+    "LLM",
+    "Batch",
+    "ChatOptions",
+    "Completion",
+    "GenerateOptions",
+    "LaminaError",
+    "LoadOptions",
+    "Piece",
+    "Score",
+    "Tokenizer",
+    "ToolCall",
+    "load",
+]
 
 # Each is imported on first use, so that the tokenizer and the command's help need not wait for JAX.
 _MODULES = {
     "LLM": "llm",
     "load": "llm",
+    "Batch": "batch",
+    "ChatOptions": "options",
     "GenerateOptions": "options",
     "LoadOptions": "options",
     "Completion": "results",
     "Piece": "results",
+    "Score": "results",
     "Tokenizer": "text",
+    "ToolCall": "tool_call",
 }
 
 _forks.watch_forks()

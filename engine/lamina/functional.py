@@ -7,7 +7,7 @@ import jax
 
 from lamina.models.decoder import Cache, Decoder
 from lamina.runtime.batch import MicroBatch, Run
-from lamina.runtime.sampling import Sampling, request_key, sample
+from lamina.runtime.sampling import Sampling, request_key, sample, sampling_for
 from lamina.runtime.setup import Setup
 from lamina.runtime.step import Outputs, forward, step
 
@@ -22,6 +22,7 @@ __all__ = [
     "load_model",
     "request_key",
     "sample",
+    "sampling_for",
     "step",
 ]
 

@@ -1,77 +1,165 @@
 """The object that users hold."""
 
-import dataclasses
+import asyncio
+import contextlib
+import functools
 import os
 import weakref
-from collections.abc import Generator, Iterable, Sequence
+from collections.abc import AsyncGenerator, Generator, Iterable, Sequence
 from typing import Any, Self
 
 import jax
 import numpy as np
 
+from lamina.batch import Batch
 from lamina.errors import LaminaError
 from lamina.models.decoder import Decoder
-from lamina.options import GenerateOptions, parse
-from lamina.results import Completion, Piece
-from lamina.runtime.completions import pieces, submitted, wait_for
+from lamina.results import Completion, Piece, Score
+from lamina.runtime import saved, waiting
+from lamina.runtime.answers import Answer
 from lamina.runtime.engine import Engine
-from lamina.runtime.request import Request
+from lamina.runtime.intake import Intake, is_conversation, listed, refuse_errors
+from lamina.runtime.picker import Picker
+from lamina.runtime.profile import Profile
+from lamina.runtime.sampling import defaults_from
+from lamina.runtime.sequences import Sequences
 from lamina.runtime.setup import Setup
 from lamina.text import Message, Tokenizer
 
-Prompt = str | Sequence[int] | np.ndarray
+Prompt = (
+    str | Sequence[Any] | np.ndarray | jax.Array
+)  # text, ids, input embeddings, or a list that mixes the two
+Conversation = Sequence[Message]
+Path = str | os.PathLike[str]
 
 
-def load(source: str | os.PathLike[str], **options: Any) -> "LLM":
+def load(source: Path, **options: Any) -> "LLM":
     """Load a GGUF file, `org/repo:Q4_K_M`, or a safetensors folder or repo. See `LoadOptions`."""
     with jax.set_mesh(None):  # a mesh that the caller has set is not this model's
         return LLM(Setup.open(source, options))
 
 
 class LLM:
-    """A loaded model. Any thread may call it. To generate, give `GenerateOptions` as keywords."""
+    """A loaded model. Any thread may call it. Give `GenerateOptions`, or `ChatOptions`, as keywords."""
 
     def __init__(self, setup: Setup) -> None:
-        self.name, self.budget = setup.blueprint.checkpoint.name, setup.budget
-        self.tokenizer = Tokenizer(setup.blueprint.checkpoint.metadata, self.name)
+        checkpoint, self._setup = setup.blueprint.checkpoint, setup
+        self.name, self.budget = checkpoint.name, setup.budget
+        self.tokenizer = Tokenizer(checkpoint.metadata, self.name, setup.options)
         self.context, self.backend = setup.budget.context, setup.outline.backend
         self.implementations = setup.outline.implementations()  # also checks Pallas kernels on the device
+        self.chat_defaults = defaults_from(checkpoint.metadata)
         self._engine = Engine(setup.load_weights(), setup.budget, self.name)
         self._close = weakref.finalize(self, self._engine.close)
+        self._intake = Intake(self._engine, self.tokenizer, setup.options.prefix_cache, self.chat_defaults)
+        self.sequences = Sequences(self._engine, setup.fingerprint)
 
     @property
     def model(self) -> Decoder:
         """The weights, for `lamina.functional`."""
         return self._engine.weights
 
-    def generate(self, prompt: Prompt, **options: Any) -> Completion:
-        """Continue a text, or a list of ids."""
-        return self.generate_batch([prompt], **options)[0]
+    def generate(self, prompt: Prompt, **options: Any) -> Any:
+        """The `Completion` of a prompt, or with `n=` a list of them."""
+        return self._run(self._intake.generating(prompt, self._intake.settings(options, is_chat=False)))
 
-    def generate_batch(self, prompts: Iterable[Prompt], **options: Any) -> list[Completion]:
-        """Continue many prompts at once. Each result is the one that the prompt would get alone."""
-        if isinstance(prompts, str) or not isinstance(prompts, Iterable):
-            raise LaminaError("generate_batch takes a list of prompts; for one prompt, use generate")
-        settings = parse(GenerateOptions, options)
-        requests = [self._request(prompt, settings) for prompt in prompts]
-        with submitted(self._engine, requests):
-            return [wait_for(request, self.tokenizer) for request in requests]
+    def chat(self, messages: Conversation, **options: Any) -> Any:
+        """Like `generate`, for the assistant's next turn."""
+        return self._run(self._intake.generating(messages, self._intake.settings(options, is_chat=True)))
 
-    def stream(self, prompt: Prompt, **options: Any) -> Generator[Piece, None, None]:
+    def generate_batch(
+        self,
+        prompts: Iterable[Any],
+        *,
+        progress: bool | None = None,
+        return_errors: bool = False,
+        **options: Any,
+    ) -> list[Any]:
+        """What `generate` gives for each prompt alone. A dict holds a `prompt` and options of its own."""
+        jobs = self._intake.each(listed(prompts, "prompts"), options, is_chat=False)
+        return self._gather(jobs, progress, return_errors)
+
+    def chat_batch(
+        self,
+        conversations: Iterable[Any],
+        *,
+        progress: bool | None = None,
+        return_errors: bool = False,
+        **options: Any,
+    ) -> list[Any]:
+        """What `chat` gives for each conversation alone. A dict holds `messages` and options of its own."""
+        jobs = self._intake.each(listed(conversations, "conversations"), options, is_chat=True)
+        return self._gather(jobs, progress, return_errors)
+
+    def as_completed(self, requests: Iterable[Any], **options: Any) -> Generator[tuple[int, Any], None, None]:
+        """Each request's index, with its result or its error, as it ends. Requests are read lazily."""
+        jobs = self._intake.each(listed(requests, "requests"), options, is_chat=None)
+        return self._keeping_open(waiting.as_completed(self._engine, jobs))
+
+    def stream(self, prompt: Prompt | Conversation, **options: Any) -> Generator[Piece, None, None]:
         """A piece for each token, then one with the `completion`. Closing the generator cancels the rest."""
-        return self._stream(self._request(prompt, parse(GenerateOptions, options), streams=True))
+        return self._keeping_open(waiting.stream(self._engine, self._answers(prompt, options)))
 
-    def chat(self, messages: Sequence[Message], **options: Any) -> Completion:
-        """The assistant's next turn, by the model's chat template."""
-        return self.generate(self.tokenizer.apply_chat(messages), **options)
+    async def astream(self, prompt: Prompt | Conversation, **options: Any) -> AsyncGenerator[Piece, None]:
+        """`stream`, for asyncio."""
+        answers = await asyncio.to_thread(self._answers, prompt, options)
+        async with contextlib.aclosing(waiting.astream(self._engine, answers)) as pieces:
+            async for piece in pieces:
+                yield piece
+
+    def score(self, context: Prompt, continuations: Iterable[Prompt]) -> list[Score]:
+        """How likely each continuation is. The context is computed once."""
+        return self.score_batch((context, one) for one in listed(continuations, "continuations"))
+
+    def score_batch(
+        self,
+        pairs: Iterable[tuple[Prompt, Prompt]],
+        *,
+        progress: bool | None = None,
+        return_errors: bool = False,
+    ) -> list[Any]:
+        """A `Score` for each pair of a context and a continuation."""
+        return self._gather(self._intake.scorings(listed(pairs, "pairs")), progress, return_errors)
 
     def logits(self, token_ids: Prompt) -> np.ndarray:
         """float32[tokens, vocabulary]. Row `i` predicts the token after `token_ids[i]`."""
-        request = self._request(token_ids, GenerateOptions(temperature=0))
-        request.logits = np.empty((len(request.tokens), len(self.tokenizer)), np.float32)
-        with submitted(self._engine, [request]):
-            request.next_token()
-        return request.logits
+        return self._run(self._intake.all_logits(token_ids))
+
+    def decode(self, batch: Batch) -> np.ndarray:
+        """Add a batch to `sequences`, and return the logits of its flagged entries."""
+        return self.sequences.decode(batch)
+
+    def sampler(self, prompt: Prompt = (), **options: Any) -> Picker:
+        """Its `sample(logits)` draws the tokens after a prompt, one for each call."""
+        return Picker(self._intake, self.backend, self.context, prompt, options)
+
+    def resume(self, completion: Completion, max_tokens: int | None = None) -> Completion:
+        """Add to a completion that stopped for length. The result is what one longer run would have given."""
+        return self._run(self._intake.resuming(completion, max_tokens))
+
+    def save(self, completion: Completion, path: Path) -> None:
+        """Write a folder with its tokens, keys and values, settings and seed."""
+        saved.save(self._engine, self._intake, self._setup.fingerprint, completion, path)
+
+    def restore(self, path: Path) -> Completion:
+        """Read what `save` wrote. Its keys and values go into the prefix cache."""
+        return saved.restore(self._engine, self._intake, self._setup.fingerprint, path)
+
+    def save_weights(self, path: Path) -> None:
+        """Write a folder that `lamina.load` opens quickly."""
+        self._setup.save_weights(path)
+
+    def warm_up(self) -> None:
+        """Compile now every program that a request may need."""
+        for sizes in self.budget.buckets:
+            self._engine.call(functools.partial(self._engine.warm_up, *sizes))
+
+    def clear_prefix_cache(self) -> None:
+        self._engine.call(self._engine.clear_prefix_cache)
+
+    def profile(self) -> Profile:
+        """A context that records the time of each op."""
+        return Profile()
 
     def close(self) -> None:
         """Free the weights and the cache. Dropping the last reference does so too."""
@@ -86,19 +174,19 @@ class LLM:
     def __repr__(self) -> str:
         return f"<LLM {self.name}: context={self.context}, {self.backend}>"
 
-    def _stream(self, request: Request) -> Generator[Piece, None, None]:
-        with submitted(self._engine, [request]):
-            yield from pieces(request, self.tokenizer)
+    def _answers(self, given: Any, options: dict[str, Any]) -> list[Answer]:
+        return self._intake.answers(given, self._intake.settings(options, is_conversation(given)))
 
-    def _request(self, prompt: Prompt, settings: GenerateOptions, streams: bool = False) -> Request:
-        ids = self.tokenizer.encode(prompt) if isinstance(prompt, str) else self.tokenizer.check_ids(prompt)
-        if not ids:
-            raise LaminaError("the prompt is empty, and the model has no token to start from")
-        if len(ids) > self.context:
-            raise LaminaError(
-                f"{self.name}: the prompt has {len(ids)} tokens, but the context holds {self.context}; "
-                "shorten it, or load the model with a larger context"
-            )
-        if settings.seed is None:
-            settings = dataclasses.replace(settings, seed=self._engine.seeds.getrandbits(32))
-        return Request(ids, settings, self.context, self.tokenizer.stop_reasons, streams)
+    def _run(self, job: waiting.Job) -> Any:
+        return waiting.gather(self._engine, [job])[0]
+
+    def _gather(
+        self, jobs: Iterable[waiting.Job | LaminaError], progress: bool | None, return_errors: bool
+    ) -> list[Any]:
+        return waiting.gather(
+            self._engine, list(jobs if return_errors else refuse_errors(jobs)), progress, return_errors
+        )
+
+    def _keeping_open(self, results: Generator[Any, None, None]) -> Generator[Any, None, None]:
+        """This generator holds `self`, so the model outlives it."""
+        yield from results

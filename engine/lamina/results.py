@@ -1,42 +1,74 @@
-"""What generation returns."""
+"""What generating and scoring return."""
 
 import dataclasses
-from typing import Literal
+from typing import Any, Literal
 
 from lamina.options import GenerateOptions
+from lamina.tool_call import ToolCall
 
-StopReason = Literal["eos", "turn", "stop", "length"]
+StopReason = Literal["eos", "turn", "stop", "length", "tool_calls"]
+TopLogprobs = list[tuple[int, float]]  # ids with their log-probabilities, the likeliest first
 
 
 @dataclasses.dataclass(frozen=True)
 class Timings:
-    """Seconds from when the request was queued, compilation included."""
+    """In seconds. `queueing`, `prefill` and `decode` follow one another, and add up to `total`."""
 
-    token_seconds: list[float] = dataclasses.field(repr=False)  # when each token was ready
+    token_seconds: list[float] = dataclasses.field(repr=False)  # from being queued until each token was ready
+    tokenizing: float  # before it was queued, with the chat template and the grammar
+    queueing: float
+    prefill: float
+    decode: float
     first_token: float
     total: float
+    compiling: float  # how much of the total the engine spent on it, for any request
+    reused_tokens: int  # of the prompt, from the prefix cache
 
     @property
     def decode_rate(self) -> float | None:
         """Tokens a second, after the first."""
         later = len(self.token_seconds) - 1
-        return later / (self.token_seconds[-1] - self.first_token) if later > 0 else None
+        return later / self.decode if later > 0 else None
+
+
+@dataclasses.dataclass(frozen=True)
+class ResumeState:
+    """What going on from a completion takes, besides its tokens and settings."""
+
+    scope: str  # where its pages are in the prefix cache
+    surprises: list[float]  # for Mirostat
+    bans: list[tuple[int, int]]  # places in the output, each with a token that began a banned phrase there
+    messages: list[Any] | None  # of a chat
 
 
 @dataclasses.dataclass(frozen=True)
 class Completion:
     text: str
     stop_reason: StopReason
-    token_ids: list[int]  # with the token that ended the output, which `text` leaves out
-    prompt_ids: list[int] = dataclasses.field(repr=False)
+    token_ids: list[int]  # with those that ended the output, which `text` leaves out
+    prompt_ids: list[int] = dataclasses.field(repr=False)  # an input embedding has a negative one
+    reasoning: str
+    tool_calls: list[ToolCall]
     logprobs: list[float] | None
-    settings: GenerateOptions  # as used, with the seed
-    timings: Timings = dataclasses.field(compare=False)
+    top_logprobs: list[TopLogprobs] | None = dataclasses.field(repr=False)
+    prompt_logprobs: list[float | None] | None = dataclasses.field(repr=False)  # the first token has none
+    prompt_top_logprobs: list[TopLogprobs | None] | None = dataclasses.field(repr=False)
+    dropped: tuple[int, int] | None  # the slice of `prompt_ids + token_ids` that had left the context
+    settings: GenerateOptions = dataclasses.field(repr=False)  # as used, with the seed
+    timings: Timings = dataclasses.field(compare=False, repr=False)
+    state: ResumeState = dataclasses.field(compare=False, repr=False)
 
     @property
     def seed(self) -> int:
         assert self.settings.seed is not None
         return self.settings.seed
+
+    @property
+    def message(self) -> dict[str, Any]:
+        """The assistant's turn, to append to a conversation."""
+        calls = [call.as_dict() for call in self.tool_calls]
+        extras = {"reasoning_content": self.reasoning, "tool_calls": calls}
+        return {"role": "assistant", "content": self.text} | {k: v for k, v in extras.items() if v}
 
     def __str__(self) -> str:
         return self.text
@@ -48,4 +80,18 @@ class Piece:
 
     text: str
     token_ids: list[int]
-    completion: Completion | None = None  # on the last piece
+    index: int = 0  # which of the `n` samples
+    reasoning: str = ""
+    tool_calls: list[ToolCall] = dataclasses.field(default_factory=list)
+    logprobs: list[float] | None = None
+    top_logprobs: list[TopLogprobs] | None = None
+    completion: Completion | None = None  # on a sample's last piece
+
+
+@dataclasses.dataclass(frozen=True)
+class Score:
+    logprob: float  # of the whole continuation
+    token_logprobs: list[float]
+    token_ids: list[int]  # those that were scored
+    is_greedy: bool  # each of them was the likeliest token
+    timings: Timings = dataclasses.field(compare=False, repr=False)

@@ -1,7 +1,10 @@
 """A look inside an engine, and a hand on its steps."""
 
+import dataclasses
 import threading
 import time
+
+import numpy as np
 
 from lamina.runtime.programs import Programs
 from runtime.processes import HANG_SECONDS
@@ -9,12 +12,22 @@ from runtime.processes import HANG_SECONDS
 
 def assert_drains(llm):
     """Every page and row comes back, exactly once."""
-    scheduler, deadline = llm._engine.schedulers[0], time.monotonic() + HANG_SECONDS
-    while scheduler.running or scheduler.waiting:
+    deadline = time.monotonic() + HANG_SECONDS
+    while llm._engine.call(lambda: llm._engine.schedulers[0].load):
         assert time.monotonic() < deadline
-        time.sleep(0.001)
-    assert sorted(scheduler.free_pages) == list(range(llm.budget.pages))
+    scheduler = llm._engine.schedulers[0]
+    assert sorted([*scheduler.pool.free, *scheduler.pool.idle]) == list(range(llm.budget.pages))
+    assert not any(scheduler.pool.holders)
     assert sorted(scheduler.free_rows) == list(range(llm.budget.max_sequences))
+
+
+def limit_steps(llm, tokens, monkeypatch):
+    budget = dataclasses.replace(llm.budget, step_tokens=tokens)
+    monkeypatch.setattr(llm._engine.schedulers[0], "budget", budget)
+
+
+def random_ids(size, seed=0):
+    return np.random.default_rng([size, seed]).integers(128, size=size).tolist()
 
 
 class Steps:
@@ -23,8 +36,8 @@ class Steps:
     def __init__(self, monkeypatch, at=None, action=None):
         self.count, self.rows, self.reached, run = 0, 0, threading.Event(), Programs.run
 
-        def counted(programs, work):
-            outputs = run(programs, work)
+        def counted(programs, work, embeddings):
+            outputs = run(programs, work, embeddings)
             self.count, self.rows = self.count + 1, self.rows + int(work[0][0].live)
             if self.count == at:
                 self.reached.set()

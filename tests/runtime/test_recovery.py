@@ -63,7 +63,7 @@ def test_an_interrupt_cancels_the_batch(steady, monkeypatch):
 @pytest.mark.parametrize("at", [1, 5])
 def test_a_failed_step_fails_its_requests(steady, monkeypatch, at):
     def fail():
-        for array in steady._engine._programs._state[0]:
+        for array in steady._engine.programs.cache:
             array.delete()
         raise RuntimeError("out of memory")
 
@@ -95,12 +95,9 @@ def test_a_nan_request_spoils_neither_its_neighbour_nor_its_pages(tmp_path, refu
         with refused("not finite"):
             llm.generate_batch([[0] * 32] * 2)
         assert llm.generate("h", **options) == wanted
-        requests = [llm._request(prompt, wanted.settings) for prompt in ([0], "h")]
-        llm._engine.submit(requests)
-        with refused("not finite"):
-            requests[0].next_token()
-        requests[1].next_token()
-        assert (requests[1].token_ids, requests[1].logprobs) == (wanted.token_ids, wanted.logprobs)
+        with pytest.raises(lamina.LaminaError, match="not finite") as caught:
+            llm.generate_batch([[0], "h"], **options)
+        assert caught.value.results == [caught.value, wanted]
         assert_drains(llm)
 
 

@@ -1,6 +1,5 @@
 """A request's result depends on nothing but the request."""
 
-import dataclasses
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -10,7 +9,7 @@ import pytest
 
 import lamina
 from lamina.functional import MicroBatch, Run, forward
-from runtime.engines import Steps, assert_drains
+from runtime.engines import Steps, assert_drains, limit_steps
 
 _random = np.random.default_rng(0)
 PROMPTS = [_random.integers(256, size=size).tolist() for size in (1, 15, 16, 17, 300, 2, 31, 64)]
@@ -18,18 +17,17 @@ COMMON = {"max_tokens": 40, "seed": 7, "logprobs": True, "ignore_eos": True}
 GREEDY, SAMPLED = COMMON | {"temperature": 0}, COMMON | {"temperature": 0.9, "top_k": 50, "top_p": 0.95}
 
 
-def limit_steps(llm, tokens, monkeypatch):
-    monkeypatch.setattr(
-        llm._engine.schedulers[0], "budget", dataclasses.replace(llm.budget, step_tokens=tokens)
-    )
-
-
 def everything(llm, prompts=PROMPTS):
-    return [llm.generate_batch(prompts, **options) for options in (GREEDY, SAMPLED)]
+    return [cold(llm).generate_batch(prompts, **options) for options in (GREEDY, SAMPLED)]
 
 
 def each_alone(llm, prompts=PROMPTS):
-    return [[llm.generate(prompt, **options) for prompt in prompts] for options in (GREEDY, SAMPLED)]
+    return [[cold(llm).generate(prompt, **options) for prompt in prompts] for options in (GREEDY, SAMPLED)]
+
+
+def cold(llm):
+    llm.clear_prefix_cache()
+    return llm
 
 
 @pytest.fixture(scope="module")
@@ -57,7 +55,7 @@ def test_decode_gives_the_bits_of_prefill(llm, alone):
     completion = alone[0][1]
     logits = llm.logits(completion.prompt_ids + completion.token_ids)
     assert logits[14:-1].argmax(-1).tolist() == completion.token_ids
-    later = llm.generate(completion.prompt_ids + completion.token_ids[:39], **GREEDY)
+    later = cold(llm).generate(completion.prompt_ids + completion.token_ids[:39], **GREEDY)
     assert later.logprobs[0] == completion.logprobs[39]
 
 

@@ -1,19 +1,39 @@
 """The parameters that commands share. Each field of an options class becomes a flag."""
 
+import dataclasses
 import json
 import math
 import sys
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
+import pydantic
 from cyclopts import Parameter
 
 from lamina.errors import LaminaError
-from lamina.options import GenerateOptions, LoadOptions, SpeedOptions
+from lamina.options import ChatOptions, GenerateOptions, LoadOptions, SpeedOptions
+
+
+@pydantic.dataclasses.dataclass(frozen=True, kw_only=True)
+class GivenChatOptions(ChatOptions):
+    """`given` has only the flags that were typed, as the others take their defaults from the model's file."""
+
+    if TYPE_CHECKING:
+        given: dict[str, Any] = dataclasses.field(init=False)
+
+    @pydantic.model_validator(mode="wrap")
+    @classmethod
+    def _remember(cls, arguments: Any, build: Any) -> Any:
+        options = build(arguments)
+        vars(options)["given"] = {name: getattr(options, name) for name in arguments.kwargs or {}}
+        return options
+
 
 Model = Annotated[str, Parameter(help="A GGUF file, org/repo:Q4_K_M, or a safetensors folder or repo.")]
 Json = Annotated[bool, Parameter(name="--json", help="Print JSON.")]
 Loading = Annotated[LoadOptions, Parameter(name="*", group="Loading")]
 Generating = Annotated[GenerateOptions, Parameter(name="*", group="Generating")]
+Chatting = Annotated[GivenChatOptions, Parameter(name="*", group="Generating")]
+Profiled = Annotated[bool, Parameter(name="--profile", help="Print the time of each op to standard error.")]
 Timing = Annotated[SpeedOptions, Parameter(name="*", group="Timing", consume_multiple=True)]
 
 
@@ -38,6 +58,6 @@ def _spell_non_finite(value: Any) -> Any:
     """JSON has no NaN or infinity, and a file's metadata may."""
     if isinstance(value, dict):
         return {key: _spell_non_finite(item) for key, item in value.items()}
-    if isinstance(value, list):
+    if isinstance(value, list | tuple):
         return [_spell_non_finite(item) for item in value]
     return str(value) if isinstance(value, float) and not math.isfinite(value) else value

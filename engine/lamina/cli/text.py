@@ -8,7 +8,18 @@ from collections.abc import Generator, Iterator
 from typing import Any
 
 import lamina
-from lamina.cli.parameters import Generating, Json, Loading, Model, decoded, print_json, text_or_input
+from lamina.cli.parameters import (
+    Chatting,
+    Generating,
+    GivenChatOptions,
+    Json,
+    Loading,
+    Model,
+    Profiled,
+    decoded,
+    print_json,
+    text_or_input,
+)
 from lamina.options import GenerateOptions, LoadOptions
 from lamina.results import Completion, Piece
 
@@ -18,6 +29,7 @@ def generate(
     prompt: str | None = None,
     *,
     json: Json = False,
+    profile: Profiled = False,
     generating: Generating = GenerateOptions(),
     loading: Loading = LoadOptions(),
 ) -> None:
@@ -29,8 +41,8 @@ def generate(
         Default: standard input.
     """
     prompt = text_or_input(prompt)
-    with lamina.load(model, **vars(loading)) as llm:
-        _show(llm.stream(prompt, **vars(generating)), json)
+    with lamina.load(model, **vars(loading)) as llm, _profiling(llm, profile):
+        _show(llm.stream(prompt, **vars(generating)), json, generating.n)
 
 
 def chat(
@@ -39,7 +51,8 @@ def chat(
     *,
     system: str | None = None,
     json: Json = False,
-    generating: Generating = GenerateOptions(),
+    profile: Profiled = False,
+    generating: Chatting = GivenChatOptions(),
     loading: Loading = LoadOptions(),
 ) -> None:
     """Answer one prompt, or hold a conversation.
@@ -54,12 +67,12 @@ def chat(
     messages: list[Any] = [] if system is None else [{"role": "system", "content": system}]
     interactive = prompt is None and sys.stdin.isatty()
     lines = _typed_lines() if interactive else (decoded(line).rstrip("\r\n") for line in sys.stdin.buffer)
-    with lamina.load(model, **vars(loading)) as llm:
+    with lamina.load(model, **vars(loading)) as llm, _profiling(llm, profile):
         for text in filter(str.strip, lines) if prompt is None else [prompt]:
             asked = [*messages, {"role": "user", "content": text}]
             try:
-                reply = _show(llm.stream(llm.tokenizer.apply_chat(asked), **vars(generating)), json)
-                messages = [*asked, {"role": "assistant", "content": reply.text}]
+                reply = _show(llm.stream(asked, **generating.given), json, generating.n)
+                messages = [*asked, reply.message]
             except (KeyboardInterrupt, lamina.LaminaError) as error:
                 if not interactive:
                     raise
@@ -89,7 +102,9 @@ def tokenize(
     pieces
         Print each id on a line, with its text.
     """
-    tokenizer = lamina.Tokenizer.load(model, loading.overrides)
+    tokenizer = lamina.Tokenizer.load(
+        model, loading.overrides, tokenizer=loading.tokenizer, pre_tokenizer=loading.pre_tokenizer
+    )
     ids = tokenizer.encode(text_or_input(text), add_bos, special)
     if json:
         print_json([{"id": token, "piece": tokenizer.piece(token)} for token in ids] if pieces else ids)
@@ -109,17 +124,44 @@ def _typed_lines() -> Iterator[str]:
             yield input("> ")
 
 
-def _show(pieces: Generator[Piece, None, None], json: bool) -> Completion:
+@contextlib.contextmanager
+def _profiling(llm: "lamina.LLM", wanted: bool) -> Iterator[None]:
+    with llm.profile() if wanted else contextlib.nullcontext() as profile:
+        yield
+    if profile:
+        print(profile, file=sys.stderr)
+
+
+def _show(pieces: Generator[Piece, None, None], json: bool, samples: int | None) -> Completion:
+    """The first sample is printed as it comes, and the others after it. Reasoning goes to standard error."""
+    ended: dict[int, Completion] = {}
     with contextlib.closing(pieces):
         for piece in pieces:
-            if not json:
-                print(piece.text, end="\n" if piece.completion else "", flush=True)
-    completion = piece.completion
-    assert completion
+            if piece.completion:
+                ended[piece.index] = piece.completion
+            if not json and not piece.index:
+                _print(piece, "\n" if piece.completion else "")
+    completions = [ended[index] for index in sorted(ended)]
     if json:
-        print_json(dataclasses.asdict(completion))
-    elif completion.stop_reason == "length" and len(completion.token_ids) != completion.settings.max_tokens:
+        records = [dataclasses.asdict(completion) for completion in completions]
+        print_json(records if samples else records[0])
+        return completions[0]
+    for completion in completions[1:]:
+        print("---")
+        _print(completion, "\n")
+    if any(c.stop_reason == "length" and len(c.token_ids) != c.settings.max_tokens for c in completions):
         print(
-            "lamina: the output stopped because the context is full; --context sets its size", file=sys.stderr
+            "lamina: the output stopped because the context is full; see --context and --context-shift",
+            file=sys.stderr,
         )
-    return completion
+    if dropped := completions[0].dropped:
+        print(
+            f"lamina: tokens {dropped[0]} to {dropped[1] - 1} were dropped from the context", file=sys.stderr
+        )
+    return completions[0]
+
+
+def _print(output: Piece | Completion, end: str) -> None:
+    print(output.reasoning, end="", file=sys.stderr, flush=True)
+    calls = "".join(f"\n{call.name}({call.arguments})" for call in output.tool_calls)
+    print(output.text + calls, end=end, flush=True)

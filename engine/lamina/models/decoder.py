@@ -85,23 +85,19 @@ class Decoder(Module):
 
     def take_slots(self, cache: Cache, slots: Slots) -> Taken:
         """What the slots hold, along the first axis, in a form that no back end or mesh affects."""
-
-        def take(model: Decoder, cache: Cache, slots: Slots) -> Taken:
-            axis = model.axis if self.sharding else None
-            return [b.store.take(state, slots, axis) for b, state in zip(model.blocks, cache, strict=True)]
-
-        each = self.sharding.run(take, (P(TENSOR), P()), P()) if self.sharding else take
-        return each(self, cache, jnp.asarray(slots, jnp.int32))
+        slots = jnp.asarray(slots, jnp.int32)
+        if self.sharding:
+            return self.sharding.run(Decoder.take_slots, (P(TENSOR), P()), P())(self, cache, slots)
+        return [b.store.take(state, slots, self.axis) for b, state in zip(self.blocks, cache, strict=True)]
 
     def put_slots(self, cache: Cache, slots: Slots, taken: Taken) -> Cache:
         """The inverse of `take_slots`, bit for bit. What came from a cache of other types is converted."""
-
-        def put(model: Decoder, cache: Cache, slots: Slots, taken: Taken) -> Cache:
-            axis, layers = model.axis if self.sharding else None, zip(model.blocks, cache, taken, strict=True)
-            return tuple(block.store.put(state, slots, part, axis) for block, state, part in layers)
-
-        each = self.sharding.run(put, (P(TENSOR), P(), P()), P(TENSOR)) if self.sharding else put
-        return each(self, cache, jnp.asarray(slots, jnp.int32), taken)
+        slots = jnp.asarray(slots, jnp.int32)
+        if self.sharding:
+            each = self.sharding.run(Decoder.put_slots, (P(TENSOR), P(), P()), P(TENSOR))
+            return each(self, cache, slots, taken)
+        layers = zip(self.blocks, cache, taken, strict=True)
+        return tuple(block.store.put(state, slots, part, self.axis) for block, state, part in layers)
 
     def embed(self, tokens: Int[Array, " tokens"]) -> Hidden:
         if self.sharding:

@@ -34,7 +34,7 @@ class LoadOptions(CacheOptions, TextOptions):
     prefix_cache: bool = True
     """Reuse the keys and values of text that an earlier request had too. No result depends on this."""
     spill_bytes: Annotated[int, Field(ge=0)] | None = None
-    """Host memory for prefixes that leave the device. Default: none on the CPU, else up to 4 GiB."""
+    """Host memory for prefixes that leave the device. Default: none on the CPU, else 2 GiB."""
     precision: Literal["fast", "exact"] = "fast"
     """Exact computes and caches in float32. Fast may round activations, and caches in float16."""
     quantize: str | None = None

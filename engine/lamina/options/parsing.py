@@ -1,5 +1,6 @@
 """From keywords to options, with an error that names the one at fault."""
 
+import copy
 import dataclasses
 import difflib
 from collections.abc import Mapping
@@ -22,6 +23,13 @@ def parse(kind: type[Options], given: Mapping[str, Any]) -> Options:
         return kind(**given)
     except pydantic.ValidationError as error:
         raise invalid_option(error) from None
+
+
+def with_values(options: Options, **values: Any) -> Options:
+    """`dataclasses.replace`, without checking every field again."""
+    changed = copy.copy(options)
+    vars(changed).update(values)
+    return changed
 
 
 def invalid_option(error: pydantic.ValidationError) -> LaminaError:

@@ -18,6 +18,7 @@ class Run(NamedTuple):
     start: int  # the first token's slot
     tokens: Sequence[int]
     outputs: int = 1  # how many of the last tokens need logits
+    shift: int = 0  # from a token's slot to its position
 
 
 @jax.tree_util.register_dataclass
@@ -38,20 +39,31 @@ class MicroBatch:
 
     @classmethod
     def pack(
-        cls, runs: Sequence[Run], page_table: Any, size: int | None = None, output_size: int | None = None
+        cls,
+        runs: Sequence[Run],
+        page_table: Any,
+        size: int | None = None,
+        output_size: int | None = None,
+        sampling: Sampling | None = None,
     ) -> "MicroBatch":
         """Lay runs end to end, padded to `size` rows and `output_size` outputs: by default, powers of two."""
-        count, wanted = sum(len(run.tokens) for run in runs), sum(run.outputs for run in runs)
-        tokens, sequences, slots = np.zeros((3, size or bucket(count)), np.int32)
-        outputs, row, output = np.zeros(output_size or bucket(wanted), np.int32), 0, 0
+        tokens: list[int] = []
+        outputs: list[int] = []
         for run in runs:
-            end = row + len(run.tokens)
-            tokens[row:end], sequences[row:end] = run.tokens, run.sequence
-            slots[row:end] = range(run.start, run.start + len(run.tokens))
-            outputs[output : output + run.outputs] = range(end - run.outputs, end)
-            row, output = end, output + run.outputs
-        live, live_outputs, table = (np.array(x, np.int32) for x in (count, wanted, page_table))
-        return cls(tokens, sequences, slots, slots[None], live, (table,), outputs, live_outputs)
+            tokens.extend(run.tokens)
+            outputs.extend(range(len(tokens) - run.outputs, len(tokens)))
+        columns = [x for run in runs for x in (run.sequence, run.start, len(run.tokens), run.shift)]
+        sequences, starts, counts, shifts = np.array(columns, np.int32).reshape(-1, 4).T
+        slots = np.repeat(starts - counts.cumsum() + counts, counts) + np.arange(len(tokens))
+        rows = np.zeros((4, size or bucket(len(tokens))), np.int32)
+        ids = np.maximum(np.array(tokens, np.int64), -1)
+        rows[:, : len(tokens)] = ids, sequences.repeat(counts), slots, slots + shifts.repeat(counts)
+        wanted = np.zeros(output_size or bucket(len(outputs)), np.int32)
+        wanted[: len(outputs)] = outputs
+        live, live_outputs, table = (np.asarray(x, np.int32) for x in (len(tokens), len(outputs), page_table))
+        return cls(
+            rows[0], rows[1], rows[2], rows[3:], live, (table,), wanted, live_outputs, sampling or Sampling()
+        )
 
 
 def bucket(count: int) -> int:

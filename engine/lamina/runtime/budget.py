@@ -20,6 +20,7 @@ from lamina_ops import QuantizedMatrix, matmul_implementation
 
 DEFAULT_CONTEXT = 4096
 DEFAULT_CPU_CACHE_BYTES = 512 << 20
+DEFAULT_SPILL_BYTES = 2 << 30
 # More tokens in a step would not be faster, and would hold running decodes up for longer.
 CPU_STEP_TOKENS, ACCELERATOR_STEP_TOKENS = 256, 2048
 STEP_OUTPUTS = 256
@@ -39,6 +40,9 @@ class Budget:
     weight_bytes: int
     work_bytes: int  # set aside for a step's activations and logits
     free_bytes: int
+    spill_pages: int  # that may wait in host memory
+    width: int  # of an input embedding
+    vocabulary_size: int
 
     @classmethod
     def plan(cls, model: Decoder, options: LoadOptions, blueprint: Blueprint, devices: list[Any]) -> "Budget":
@@ -68,10 +72,28 @@ class Budget:
         # By default there is room left for a second model.
         allowed = options.cache_bytes or min(spare // 2, DEFAULT_CPU_CACHE_BYTES if on_cpu else spare)
         pages = max(one_context, min(allowed // page_bytes, one_context * options.max_sequences))
+        spill = DEFAULT_SPILL_BYTES * (options.prefix_cache and not on_cpu)
+        spill = spill if options.spill_bytes is None else options.spill_bytes
+        copies = blueprint.mesh.size if blueprint.mesh else 1
         return cls(
             context, options.max_sequences, step_tokens, step_outputs, pages, page_size,
-            page_bytes, byte_count(model), work_bytes, free,
+            page_bytes, byte_count(model), work_bytes, free, spill // (page_bytes * copies),
+            model.embedding.shape[1], model.vocabulary_size,
         )  # fmt: skip
+
+    def bucket_for(self, tokens: int, outputs: int) -> tuple[int, int]:
+        """The sizes of the step that holds so many. Outputs have few sizes, to keep the programs few."""
+        size, output_sizes = bucket(tokens), (1, bucket(self.max_sequences), self.step_outputs)
+        return size, min(size, next(n for n in output_sizes if n >= outputs))
+
+    @property
+    def buckets(self) -> list[tuple[int, int]]:
+        sizes = [1 << power for power in range(self.step_tokens.bit_length())]
+        return sorted({self.bucket_for(a, b) for a in sizes for b in sizes if b <= min(a, self.step_outputs)})
+
+    @property
+    def table_shape(self) -> tuple[int, int]:
+        return self.max_sequences, math.ceil(self.context / self.page_size)
 
     @property
     def cache_bytes(self) -> int:

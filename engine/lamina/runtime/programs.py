@@ -1,124 +1,169 @@
-"""The step, compiled once for each bucket and kept on disk."""
+"""The step as the engine runs it: on every replica at once, chained to the step before it on the device."""
 
 import contextlib
 import dataclasses
 import functools
-import os
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.experimental import serialize_executable
+from jax.experimental import multihost_utils
 from jax.sharding import PartitionSpec as P
 
 from lamina.models.decoder import Cache, Decoder
-from lamina.models.sharding import DATA, TENSOR, spans_processes
+from lamina.models.sharding import DATA, TENSOR
 from lamina.runtime.batch import MicroBatch
+from lamina.runtime.budget import Budget
+from lamina.runtime.compiler import Compiler
+from lamina.runtime.request import PENDING
+from lamina.runtime.sampling import Sampling, sample
 from lamina.runtime.step import Outputs, step
-from lamina_ops import disk_cache
-from lamina_ops.native.instructions import host_features
 
+Leaves = list[jax.Array]
+CACHE_SPEC = P(TENSOR, DATA)  # heads, then pages: each place on the data axis has a pool of its own
 Work = tuple[MicroBatch, Any]  # one replica's batch, and the keys of its outputs
-State = tuple[list[jax.Array], jax.Array]  # the cache's leaves, and the tokens that the last step drew
-STATE_SPECS = (P(TENSOR, DATA), P(DATA))
+
+
+class Redraw(NamedTuple):
+    """One replica's outputs that need more than a plain sampler."""
+
+    sampling: Sampling
+    keys: Any
+    chosen: Any  # for each output
+    live: Any
 
 
 class Programs:
-    """Runs steps on every replica at once: each place on a mesh's data axis has its own batch and cache.
+    """Holds the cache, as a flat list. Outputs have a first axis of replicas."""
 
-    The weights and the cache are held as flat lists, as walking their trees can cost more than a step.
-    """
+    def __init__(self, weights: Decoder, budget: Budget) -> None:
+        self.compiler, self._budget = Compiler(weights), budget
+        self.replicas = self.compiler.mesh.shape[DATA] if self.compiler.mesh else 1
+        self._cache: Leaves | None = None
+        self._drawn: Any = None  # by the last step
+        self._no_embeddings: dict[int, jax.Array] = {}
+        self._make_state()
 
-    def __init__(self, weights: Decoder, pages: int, max_outputs: int) -> None:
-        self.weights, self._sharding = weights, weights.sharding
-        self._leaves, self._tree = jax.tree.flatten(weights)
-        self.mesh = self._sharding.mesh if self._sharding else None
-        self.devices = list(self.mesh.devices.flat if self.mesh else self._leaves[0].devices())
-        self.replicas = self.mesh.shape[DATA] if self.mesh else 1
-        empty = functools.partial(_empty_state, pages, max_outputs)
-        self._make_state = jax.jit(self._sharding.run(empty, (), STATE_SPECS)) if self._sharding else empty
-        self._state: State | None = self._make_state(weights)
-        self._compiled: dict[tuple[int, int], Any] = {}
+    @property
+    def cache(self) -> Leaves:
+        return self._cache or self._make_state()
 
-    def stand_in(self, output: int) -> int:
-        """An id that the next step reads as the token that the last one drew for this output."""
-        return self.weights.vocabulary_size + output
+    @cache.setter
+    def cache(self, leaves: Leaves) -> None:
+        self._cache = leaves
 
     def is_compiled(self, tokens: int, outputs: int) -> bool:
-        return (tokens, outputs) in self._compiled
+        return self.compiler.has(("step", tokens, outputs))
 
     def reset(self) -> None:
         """The next step starts with an empty cache."""
-        self._state = None
+        self._cache = None
 
     def wait(self) -> None:
         """Until no step runs. A step's error is left to whoever reads its outputs."""
         with contextlib.suppress(RuntimeError):
-            jax.block_until_ready(self._state)
+            jax.block_until_ready(self._cache)
 
-    def run(self, work: Sequence[Work]) -> Outputs:
-        """The outputs have a first axis of replicas."""
-        self._state = self._state or self._make_state(self.weights)
-        arguments = self._leaves, self._state, np.array([_pack(one) for one in work])
-        if (bucket := (len(work[0][0].tokens), len(work[0][0].outputs))) not in self._compiled:
-            self._compiled[bucket] = self._compile(work[0], arguments)
-        outputs, self._state = self._compiled[bucket](*arguments)
+    def run(self, work: Sequence[Work], embeddings: np.ndarray | None = None) -> Outputs:
+        example, state = work[0], (CACHE_SPEC, P(DATA))
+        size, output_size = len(example[0].tokens), len(example[0].outputs)
+        outputs, (self._cache, self._drawn) = self.compiler.call(
+            ("step", size, output_size),
+            functools.partial(_chained_step, example),
+            ((state, P(), P()), (Outputs._make([P(), P(), P(DATA), None]), state)),
+            (self.cache, self._drawn),
+            _pack(work),
+            self._zeros(size) if embeddings is None else embeddings,
+        )
         return outputs
 
-    def _compile(self, example: Work, arguments: tuple[Any, ...]) -> Any:
-        program: Any = functools.partial(_chained_step, example)
-        if self._sharding:
-            program = self._sharding.run(
-                program, (STATE_SPECS, P()), (Outputs._make([P(), P(), P(DATA)]), STATE_SPECS)
+    def redraw(self, outputs: Outputs, work: Sequence[Redraw]) -> Outputs:
+        """Draw some of the last step's tokens again."""
+        (tokens, logprobs, details), self._drawn = self.compiler.call(
+            ("redraw", len(work[0].chosen)),
+            functools.partial(_redraw, work[0]),
+            ((P(DATA), P(), P(DATA), P()), (P(), P(DATA))),
+            self._drawn, outputs.logprobs, outputs.logits, _pack(work),
+        )  # fmt: skip
+        return Outputs(tokens, logprobs, outputs.logits, details)
+
+    def _make_state(self) -> Leaves:
+        weights, budget = self.compiler.weights, self._budget
+
+        def empty(weights: Decoder) -> tuple[Leaves, jax.Array]:
+            return jax.tree.leaves(weights.empty_cache(budget.pages)), jnp.zeros(
+                budget.step_outputs, jnp.int32
             )
-        else:
-            program = functools.partial(_unflattened, self._tree, program)
-        lowered = jax.jit(program, donate_argnums=1).lower(*arguments)
-        # Processes may have to compile together. JAX saves no code for what it got from its own cache.
-        if not spans_processes(self.mesh) and not jax.config.values["jax_compilation_cache_dir"]:
-            with contextlib.suppress(RuntimeError, ValueError):  # not every device can save a program
-                return self._through_disk(lowered)
-        return lowered.compile()
 
-    def _through_disk(self, lowered: Any) -> Any:
-        client, kind = self.devices[0].client, self.devices[0].device_kind
-        toolchain = jax.__version__, jax.lib.__version__, client.platform_version, os.environ.get("XLA_FLAGS")
-        key = f"{toolchain} {self.devices} {kind} {sorted(host_features())} {lowered.as_text()}"
-        stored = disk_cache.cached("steps", key, lambda: serialize_executable.serialize(lowered.compile())[0])
-        return serialize_executable.deserialize_and_load(
-            stored, lowered.in_tree, lowered.out_tree, client, execution_devices=self.devices
-        )
+        make = jax.jit(weights.sharding.run(empty, (), (CACHE_SPEC, P(DATA)))) if weights.sharding else empty
+        self._cache, self._drawn = make(weights)
+        return self.cache
+
+    def _zeros(self, size: int) -> jax.Array:
+        """Embeddings for a step that has none. They are always an argument, so that it is one program."""
+        if size not in self._no_embeddings:
+            mesh, shape = self.compiler.mesh, (self.replicas, size, self._budget.width)
+            home = jax.NamedSharding(mesh, P()) if mesh else self.compiler.devices[0]
+            self._no_embeddings[size] = jax.device_put(np.zeros(shape, np.float32), home)
+        return self._no_embeddings[size]
 
 
-def _unflattened(tree: Any, program: Any, leaves: list[jax.Array], *arguments: Any) -> Any:
-    return program(jax.tree.unflatten(tree, leaves), *arguments)
+def on_host(array: jax.Array) -> np.ndarray:
+    return np.asarray(
+        array if array.is_fully_addressable else multihost_utils.process_allgather(array, tiled=True)
+    )
 
 
-def _empty_state(pages: int, max_outputs: int, weights: Decoder) -> State:
-    return jax.tree.leaves(weights.empty_cache(pages)), jnp.zeros(max_outputs, jnp.int32)
+def as_cache(weights: Decoder, leaves: Leaves) -> Cache:
+    return jax.tree.unflatten(jax.tree.structure(jax.eval_shape(lambda: weights.empty_cache(1))), leaves)
 
 
-def _pack(work: Work) -> np.ndarray:
-    """All of a step's inputs in one array, since each array is a transfer of its own."""
-    return np.concatenate([leaf.reshape(-1).view(np.int32) for leaf in jax.tree.leaves(work)])
+def own_row(array: jax.Array) -> jax.Array:
+    """Of an array that has one for each replica."""
+    return array[jax.lax.axis_index(DATA) if len(array) > 1 else 0]
 
 
-def _unpack(packed: jax.Array, example: Work) -> Work:
-    parts = iter(jnp.split(packed, np.cumsum([leaf.size for leaf in jax.tree.leaves(example)])[:-1]))
+def _from_all(tree: Any, replicas: int) -> Any:
+    return jax.tree.map(lambda x: jax.lax.all_gather(x, DATA) if replicas > 1 else x[None], tree)
+
+
+def _pack(work: Sequence[Any]) -> np.ndarray:
+    """All of a program's inputs in one array, since each array is a transfer of its own."""
+    data = bytearray().join([leaf.tobytes() for leaf in jax.tree.leaves(work)])
+    return np.frombuffer(data, np.int32).reshape(len(work), -1)
+
+
+def _unpack(packed: jax.Array, example: Any) -> Any:
+    parts = iter(jnp.split(own_row(packed), np.cumsum([leaf.size for leaf in jax.tree.leaves(example)])[:-1]))
     return jax.tree.map(lambda leaf: next(parts).view(leaf.dtype).reshape(leaf.shape), example)
 
 
-def _chained_step(example: Work, weights: Decoder, state: State, packed: jax.Array) -> tuple[Outputs, State]:
-    (leaves, drawn), replicated = state, len(packed) > 1
-    batch, key = _unpack(packed[jax.lax.axis_index(DATA) if replicated else 0], example)
-    output = batch.tokens - weights.vocabulary_size
-    tokens = jnp.where(output >= 0, drawn.at[output].get(mode="clip"), batch.tokens)
-    cache: Cache = jax.tree.unflatten(
-        jax.tree.structure(jax.eval_shape(lambda: weights.empty_cache(1))), leaves
+def _chained_step(
+    example: Work, weights: Decoder, state: tuple[Leaves, jax.Array], packed: jax.Array, embeddings: jax.Array
+) -> tuple[Outputs, tuple[Leaves, jax.Array]]:
+    (leaves, drawn), (batch, keys) = state, _unpack(packed, example)
+    tokens = jnp.where(
+        batch.tokens >= PENDING, drawn.at[batch.tokens - PENDING].get(mode="clip"), batch.tokens
     )
-    outputs, cache = step(weights, cache, dataclasses.replace(batch, tokens=tokens), key)
-    small = (jax.lax.all_gather(x, DATA) if replicated else x[None] for x in outputs[:2])
+    batch = dataclasses.replace(batch, tokens=tokens, embeddings=own_row(embeddings))
+    outputs, cache = step(weights, as_cache(weights, leaves), batch, keys)
     state = jax.tree.leaves(cache), drawn.at[: len(outputs.tokens)].set(outputs.tokens)
-    return Outputs(next(small), next(small), outputs.logits[None]), state
+    tokens, logprobs = _from_all(outputs[:2], len(packed))
+    return Outputs(tokens, logprobs, outputs.logits[None]), state
+
+
+def _redraw(
+    example: Redraw,
+    weights: Decoder,
+    drawn: jax.Array,
+    before: jax.Array,
+    logits: jax.Array,
+    packed: jax.Array,
+) -> tuple[Any, jax.Array]:
+    sampling, keys, chosen, live = _unpack(packed, example)
+    tokens, logprobs, details = sample(logits[0], sampling, keys, weights.backend, live)
+    tokens = jnp.where(chosen, tokens, drawn[: len(tokens)])
+    logprobs = jnp.where(chosen, logprobs, own_row(before))
+    return _from_all((tokens, logprobs, details), len(packed)), drawn.at[: len(tokens)].set(tokens)

@@ -1,104 +1,73 @@
 """One sequence's work, from when it is queued until it ends."""
 
-import queue
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
 
 import numpy as np
 
-from lamina.options import GenerateOptions
-from lamina.results import StopReason
-from lamina.runtime.forks import refuse_forked_child
-from lamina.runtime.sampling import request_key
+from lamina.results import TopLogprobs
+from lamina.runtime.extension import SelfExtend
+from lamina.runtime.sampling import ROW_SIZE, Sampler, Turn
+
+PENDING = 1 << 30  # plus an output's index, this stands for the token that the step before draws there
+GREEDY = np.zeros(ROW_SIZE, np.int32).tobytes()
+
+
+class Prompt(NamedTuple):
+    ids: list[int]
+    embeddings: Mapping[int, np.ndarray]  # by the negative ids that stand for them
+    scope: str  # only requests of one scope share pages
+
+
+class Detail(NamedTuple):
+    """What a sampler that is not plain tells about an output."""
+
+    top: TopLogprobs
+    surprise: float
 
 
 class Request:
-    """The engine's thread fills it in. The caller's reads it after each event."""
+    """Wants an output at each of the slots from `next_output` to `end`, which scores the token after it.
 
-    def __init__(
-        self,
-        prompt_ids: list[int],
-        options: GenerateOptions,
-        context: int,
-        stop_reasons: Mapping[int, StopReason],
-        streams: bool = False,
-    ) -> None:
-        self.prompt_ids, self.options, self.key = (
-            prompt_ids,
-            options,
-            request_key(options.seed or 0, prompt_ids),
-        )
-        self.tokens = list(prompt_ids)  # the last may stand for one that a running step has yet to draw
-        self.logprobs: list[float] = []
-        # If the caller sets this, it gets every row's logits, and no token is drawn.
-        self.logits: np.ndarray | None = None
-        self.logit_rows = 0  # asked of the steps so far
+    The engine's thread fills it in and calls `notify`. The caller's reads it then.
+    """
 
-        room = context - len(prompt_ids)
-        self.max_tokens = room if options.max_tokens is None else min(room, options.max_tokens)
-        self.stop_reasons = {} if options.ignore_eos else stop_reasons
-        self.stop_reason: StopReason | None = None
-        self.cancelled, self.streams = False, streams
+    def __init__(self, prompt: Prompt, first_output: int, end: int) -> None:
+        self.prompt, self.next_output, self.end = prompt, first_output, end
+        # What the model sees. It only grows: to take tokens back, a request replaces the list.
+        self.tokens = list(prompt.ids)
+        self.follows = False  # it shares much with the request before it, so it belongs on the same replica
+        self.sampler: Sampler | None = None  # if its outputs need more than `settings`
+        self.settings, self.first_draw = GREEDY, 0  # a plain sampler's row, and the slot of draw number 0
+        self.extension: SelfExtend | None = None
+        self.logits: np.ndarray | None = None  # if the caller sets this, it gets every output's logits
+        self.prompt_logprobs: list[float] = []
+        self.prompt_top_logprobs: list[TopLogprobs] = []
+        self.is_greedy = True
 
-        # A token if the request streams, then None at the end, or else an error.
-        self.events: queue.SimpleQueue[int | BaseException | None] = queue.SimpleQueue()
-        self.queued_at = time.perf_counter()
-        self.token_seconds: list[float] = []
+        self.notify: Callable[[Request], object] = id
+        self.is_over, self.is_done = False, False  # only a request that was cancelled is never done
+        self.error: Exception | None = None
+        self.tokenizing = self.queued_at = self.started_at = self.ended_at = self.compiling = 0.0
+        self.token_times: list[float] = []
+        self.reused_tokens = 0
 
-    @property
-    def generated(self) -> int:
-        return len(self.logprobs)
+    def turn(self, slot: int) -> Turn:
+        """Called once every earlier output has been accepted."""
+        assert self.sampler
+        return Turn(self.sampler, (), 0, (), target=max(self.tokens[slot + 1], 0))
 
-    @property
-    def draws(self) -> int:
-        """The tokens generated, and those on their way."""
-        return len(self.tokens) - len(self.prompt_ids)
+    def accept(self, slot: int, token: int, logprob: float, detail: Detail | None, now: float) -> None:
+        self.prompt_logprobs.append(logprob)
+        if detail:
+            self.prompt_top_logprobs.append(detail.top)
+        self.is_greedy &= token == self.tokens[slot + 1]
+        if slot + 1 == self.end:
+            self.finish()
 
-    @property
-    def token_ids(self) -> list[int]:
-        return self.tokens[len(self.prompt_ids) :][: self.generated]
-
-    def accept(self, token: int, logprob: float) -> None:
-        """Put a token in the place of its stand-in."""
-        self.tokens[len(self.prompt_ids) + self.generated] = token
-        self.logprobs.append(logprob)
-        self.token_seconds.append(time.perf_counter() - self.queued_at)
-        if token in self.stop_reasons:
-            self.finish(self.stop_reasons[token])
-            return
-        if self.streams:
-            self.events.put(token)
-        if self.generated == self.max_tokens:
-            self.finish("length")
-
-    def accept_logits(self, start: int, rows: np.ndarray) -> None:
-        assert self.logits is not None
-        self.logits[start : start + len(rows)] = rows
-        if start + len(rows) == len(self.tokens):
-            self.finish("length")
-
-    def finish(self, reason: StopReason) -> None:
-        self.stop_reason = reason
-        self.events.put(None)
-
-    def fail(self, error: BaseException) -> None:
-        self.cancelled = True
-        self.events.put(error)
-
-    @property
-    def is_over(self) -> bool:
-        return self.cancelled or self.stop_reason is not None
-
-    @property
-    def needs_steps(self) -> bool:
-        if self.logits is not None:
-            return not self.is_over and self.logit_rows < len(self.tokens)
-        return not self.is_over and self.draws < self.max_tokens
-
-    def next_token(self) -> int | None:
-        """Wait for a streamed token, or for the end."""
-        refuse_forked_child()
-        event = self.events.get()
-        if isinstance(event, BaseException):
-            raise event
-        return event
+    def finish(self, error: Exception | None = None) -> None:
+        if not self.is_done:
+            self.error, self.ended_at = error, time.perf_counter()
+            self.is_over = self.is_done = True
+            self.notify(self)

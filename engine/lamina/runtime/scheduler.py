@@ -2,86 +2,199 @@
 
 import collections
 import dataclasses
+import time
+from typing import Any
 
 import numpy as np
 
+from lamina.errors import LaminaError
+from lamina.runtime.batch import Run
 from lamina.runtime.budget import Budget
-from lamina.runtime.request import Request
+from lamina.runtime.pages import Chain, Memory, PagePool
+from lamina.runtime.prefixes import PageKeys
+from lamina.runtime.request import PENDING, Request
+
+HELD_BY_SEQUENCES = "the cache is taken up by llm.sequences; remove some, or load with more cache_bytes"
 
 
-@dataclasses.dataclass(eq=False)
 class Seat:
-    """A running request, with its row of the page table."""
+    """A request's place in the queue or in the page table, for as long as it keeps its list of tokens."""
 
-    request: Request
-    row: int
-    pages: int = 0
-    written: int = 0  # tokens whose keys and values are in the cache
+    def __init__(self, request: Request, page_size: int) -> None:
+        self.request, self.tokens = request, request.tokens
+        self.keys = PageKeys(request.prompt.scope, request.tokens, page_size)
+        self.chain, self.row = Chain(), -1
+
+
+@dataclasses.dataclass
+class Plan:
+    """One step of one replica."""
+
+    runs: list[Run] = dataclasses.field(default_factory=list)
+    seats: list[Seat] = dataclasses.field(default_factory=list)  # for each run
+    owners: list[Seat] = dataclasses.field(default_factory=list)  # for each output
+    slots: list[int] = dataclasses.field(default_factory=list)  # likewise
+    tokens: int = 0
 
 
 class Scheduler:
-    """First come, first served. When pages run out, the newest request gives its own back and starts again
-    later, which cannot change its result."""
+    """Decodes go first, and prompts fill the rest of a step in the order that they came.
 
-    def __init__(self, budget: Budget) -> None:
-        self.budget, self.page_size = budget, budget.page_size
-        self.page_table = np.zeros((budget.max_sequences, -(-budget.context // self.page_size)), np.int32)
-        self.free_pages = list(reversed(range(budget.pages)))
+    When pages run out, the newest request gives its own back and waits, which cannot change its result.
+    """
+
+    def __init__(self, budget: Budget, memory: Memory) -> None:
+        self.budget, self.pool = budget, PagePool(budget, memory)
+        self.page_table = np.zeros(budget.table_shape, np.int32)
         self.free_rows = list(reversed(range(budget.max_sequences)))
-        self.waiting: collections.deque[Request] = collections.deque()
+        self.waiting: collections.deque[Seat] = collections.deque()
         self.running: list[Seat] = []
-
-    @property
-    def requests(self) -> list[Request]:
-        return [*(seat.request for seat in self.running), *self.waiting]
 
     @property
     def load(self) -> int:
         return len(self.running) + len(self.waiting)
 
-    def plan(self) -> list[tuple[Seat, int]]:
-        """The seats in the next step, each with its count of tokens. Empty only when there is no work."""
-        for seat in [seat for seat in self.running if not seat.request.needs_steps]:
+    def add(self, request: Request) -> None:
+        self.waiting.append(Seat(request, self.pool.page_size))
+
+    def reseat(self, seat: Seat) -> None:
+        """For a request that has replaced its tokens. It gets back what it can through the prefix cache."""
+        if seat.row >= 0:
             self._release(seat)
-        plan: list[tuple[Seat, int]] = []
-        tokens, outputs = self.budget.step_tokens, self.budget.step_outputs
-        while tokens and outputs and (len(plan) < len(self.running) or self._admit()):
-            seat = self.running[len(plan)]
-            if self._grow(seat):
-                all_logits = seat.request.logits is not None
-                count = min(
-                    tokens, outputs if all_logits else tokens, len(seat.request.tokens) - seat.written
-                )
-                plan.append((seat, count))
-                tokens, outputs = tokens - count, outputs - (count if all_logits else 1)
-            else:
-                self.waiting.appendleft(self.running[-1].request)
-                self._release(self.running[-1])
+        self.waiting.appendleft(Seat(seat.request, self.pool.page_size))
+
+    def make_room(self, chain: Chain, start: int, stop: int) -> None:
+        """Let a chain that is no request's write these slots, ahead of all requests."""
+        while not self.pool.own(chain, start, stop):
+            if not self.running:
+                raise LaminaError(HELD_BY_SEQUENCES)
+            self._preempt()
+
+    def fill(self, taken: Any, length: int) -> Chain:
+        """A new chain that holds what `Decoder.take_slots` gave."""
+        if length > self.budget.context:
+            raise LaminaError(
+                f"the saved state has {length} tokens, but the context holds {self.budget.context}"
+            )
+        self.make_room(chain := Chain(written=length), 0, length)
+        self.pool.memory.put(self.pool.slots(chain, 0, length), taken)
+        return chain
+
+    def release_ended(self) -> None:
+        for seat in [s for s in self.running if s.request.is_over or s.request.next_output >= s.request.end]:
+            self._release(seat)
+
+    def plan(self) -> Plan:
+        """Empty only when there is no work. The step must start before the pool is used again."""
+        plan = Plan()
+        self.release_ended()
+        self.pool.unwritten.clear()
+        seated, prefilling = len(self.running), self._add_decodes(plan)
+        for seat in prefilling:
+            self._add_chunk(plan, seat)
+        if len(self.running) == seated or not self.running:
+            self._admit(plan)
         return plan
 
-    def _pages_for(self, request: Request) -> int:
-        return -(-len(request.tokens) // self.page_size)
+    def _add_decodes(self, plan: Plan) -> list[Seat]:
+        """Returns the other seats. This is the hot loop, so it is `_add_chunk` written out for one token."""
+        others = []
+        for seat in self.running:  # which preempting shortens from its end
+            request, chain, tokens = seat.request, seat.chain, seat.tokens
+            slot = chain.written
+            if slot >= chain.writable and not self._grow(seat):
+                break
+            if slot + 1 < len(tokens) or request.extension:
+                others.append(seat)
+                continue
+            plan.runs.append(Run(seat.row, slot, tokens[slot:]))
+            tokens.append(PENDING + len(plan.slots))
+            plan.seats.append(seat)
+            plan.slots.append(slot)
+            request.next_output = chain.written = slot + 1
+        plan.owners, plan.tokens = plan.seats.copy(), len(plan.seats)
+        return others
 
-    def _admit(self) -> bool:
-        while self.waiting and not self.waiting[0].needs_steps:
-            self.waiting.popleft()
-        if not (self.waiting and self.free_rows):
-            return False
-        # A spare page for each running request, so that the new one is not pushed out at once.
-        if self._pages_for(self.waiting[0]) + len(self.running) > len(self.free_pages):
-            return False
-        self.running.append(Seat(self.waiting.popleft(), self.free_rows.pop()))
-        return True
+    def _add_chunk(self, plan: Plan, seat: Seat) -> None:
+        request, chain, tokens, start = seat.request, seat.chain, seat.tokens, seat.chain.written
+        if not self._has_room(plan):
+            return
+        stop = min(
+            len(tokens),
+            request.end,
+            start + self.budget.step_tokens - plan.tokens,
+            request.next_output + self.budget.step_outputs - len(plan.slots),
+        )
+        if extension := request.extension:
+            stop, moves = min(stop, extension.boundary_after(start)), extension.moves_before(start)
+            moved = self.pool.slots(chain, start - len(moves), start)
+            self.pool.memory.move(moved, moved, moves)
+        outputs = range(request.next_output, stop)
+        plan.runs.append(
+            Run(seat.row, start, tokens[start:stop], len(outputs), extension.shift(start) if extension else 0)
+        )
+        plan.seats.append(seat)
+        plan.owners += [seat] * len(outputs)
+        plan.slots += outputs
+        plan.tokens += stop - start
+        chain.written, request.next_output = stop, max(stop, request.next_output)
+        self._publish(seat, start)
+        self.pool.unwritten.update(chain.pages[start // self.pool.page_size : self.pool.page_count(stop)])
+        if stop == len(tokens):
+            tokens.append(PENDING + len(plan.slots) - 1)
+
+    def _has_room(self, plan: Plan) -> bool:
+        return plan.tokens < self.budget.step_tokens and len(plan.slots) < self.budget.step_outputs
+
+    def _admit(self, plan: Plan) -> None:
+        deferred: list[Seat] = []
+        while self.waiting and len(deferred) < len(self.free_rows) and self._has_room(plan):
+            seat = self.waiting.popleft()
+            request, slots = seat.request, min(len(seat.tokens), seat.request.end)
+            if request.is_over or seat.tokens is not request.tokens:
+                continue
+            match = self.pool.match([] if request.extension else seat.keys.up_to(request.next_output))
+            if self.pool.must_wait(match):
+                deferred.append(seat)
+            # A spare page for each running request, so that the new one is not pushed out at once.
+            elif self.pool.cost(match, slots) + len(self.running) <= self.pool.available:
+                seat.chain, seat.row = self.pool.adopt(match), self.free_rows.pop()
+                self.running.append(seat)
+                self.pool.reserve(seat.chain, slots)
+                self.page_table[seat.row, : len(seat.chain.pages)] = seat.chain.pages
+                if not request.started_at:
+                    request.started_at, request.reused_tokens = time.perf_counter(), match.length
+                self._add_chunk(plan, seat)
+            elif self.running:
+                deferred.append(seat)
+                break
+            else:
+                request.finish(LaminaError(HELD_BY_SEQUENCES))
+        self.waiting.extendleft(reversed(deferred))
 
     def _grow(self, seat: Seat) -> bool:
-        while seat.pages < self._pages_for(seat.request):
-            if not self.free_pages:
+        """Make room for one more token. False if it was this seat that had to go."""
+        while not self.pool.reserve(seat.chain, seat.chain.written + 1):
+            self._preempt()
+            if seat.row < 0:
                 return False
-            self.page_table[seat.row, seat.pages] = self.free_pages.pop()
-            seat.pages += 1
+        self.page_table[seat.row, len(seat.chain.pages) - 1] = seat.chain.pages[-1]
         return True
 
+    def _preempt(self) -> None:
+        self.waiting.appendleft(self.running[-1])
+        self._release(self.running[-1])
+
+    def _publish(self, seat: Seat, start: int) -> None:
+        known, first = seat.chain.written, start // self.pool.page_size
+        while known and seat.tokens[known - 1] >= PENDING:
+            known -= 1
+        if not seat.request.extension:  # whose keys change as it grows
+            self.pool.publish(seat.chain.pages[first:], seat.keys.up_to(known)[first:])
+
     def _release(self, seat: Seat) -> None:
-        self.free_pages += reversed(self.page_table[seat.row, : seat.pages].tolist())
+        self._publish(seat, 0)
+        self.pool.trim(seat.chain)
         self.free_rows.append(seat.row)
         self.running.remove(seat)
+        seat.row = -1

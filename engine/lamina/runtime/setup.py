@@ -30,6 +30,7 @@ class Setup:
     blueprint: Blueprint
     outline: Decoder
     budget: Budget
+    options: LoadOptions
 
     @classmethod
     def open(cls, source: str | os.PathLike[str], options: Mapping[str, Any]) -> "Setup":
@@ -51,7 +52,7 @@ class Setup:
             raise LaminaError(str(error)) from None
         blueprint = Blueprint(checkpoint, backend, mesh, options)
         model = outline(blueprint)
-        return cls(blueprint, model, Budget.plan(model, options, blueprint, devices))
+        return cls(blueprint, model, Budget.plan(model, options, blueprint, devices), options)
 
     def check_fit(self) -> None:
         budget = self.budget

@@ -12,7 +12,7 @@ from lamina.models.decoder import Cache, Decoder, Logits
 from lamina.models.layers import Pass, Tap, no_tap
 from lamina.models.sharding import TENSOR
 from lamina.runtime.batch import MicroBatch
-from lamina.runtime.sampling import sample
+from lamina.runtime.sampling import Details, sample
 from lamina_ops import Placement
 
 
@@ -20,6 +20,7 @@ class Outputs(NamedTuple):
     tokens: Int[Array, " outputs"]
     logprobs: Float[Array, " outputs"]
     logits: Logits  # undefined past the live outputs
+    details: Details | None = None
 
 
 def forward(weights: Decoder, cache: Cache, batch: MicroBatch, tap: Tap = no_tap) -> tuple[Logits, Cache]:
@@ -40,5 +41,5 @@ def step(weights: Decoder, cache: Cache, batch: MicroBatch, key: jax.Array) -> t
     if weights.sharding:
         return weights.sharding.run(step, (P(TENSOR), P(), P()), (P(), P(TENSOR)))(weights, cache, batch, key)
     logits, cache = forward(weights, cache, batch)
-    tokens, logprobs, _ = sample(logits, batch.sampling, key, weights.backend, batch.live_outputs)
-    return Outputs(tokens, logprobs, logits), cache
+    tokens, logprobs, details = sample(logits, batch.sampling, key, weights.backend, batch.live_outputs)
+    return Outputs(tokens, logprobs, logits, details), cache

@@ -1,0 +1,66 @@
+"""Compiles functions of the weights for their devices, and keeps the code on disk."""
+
+import contextlib
+import os
+import time
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import jax
+from jax.experimental import serialize_executable
+
+from lamina.models.decoder import Decoder
+from lamina.models.sharding import spans_processes
+from lamina_ops import disk_cache
+from lamina_ops.native.instructions import host_features
+
+
+class Compiler:
+    """The weights are passed as a flat list, as walking their tree can cost more than a step."""
+
+    def __init__(self, weights: Decoder) -> None:
+        self.weights, self.seconds = weights, 0.0
+        self.mesh = weights.sharding.mesh if weights.sharding else None
+        self._leaves, self._tree = jax.tree.flatten(weights)
+        self.devices = list(self.mesh.devices.flat if self.mesh else self._leaves[0].devices())
+        self._compiled: dict[Hashable, Any] = {}
+
+    def has(self, name: Hashable) -> bool:
+        return name in self._compiled
+
+    def call(
+        self, name: Hashable, function: Callable[..., Any], specs: tuple[Any, Any], donated: Any, *others: Any
+    ) -> Any:
+        """`function(weights, donated, *others)` on each device's shard. One name is one function and shape.
+
+        `specs` say how the arguments and the result lie on a mesh.
+        """
+        if name not in self._compiled:
+            start = time.perf_counter()
+            self._compiled[name] = self._compile(function, specs, donated, *others)
+            self.seconds += time.perf_counter() - start
+        return self._compiled[name](self._leaves, donated, *others)
+
+    def _compile(self, function: Callable[..., Any], specs: tuple[Any, Any], *arguments: Any) -> Any:
+        def on_one_device(leaves: list[jax.Array], *arguments: Any) -> Any:
+            return function(jax.tree.unflatten(tree, leaves), *arguments)
+
+        tree, sharding = self._tree, self.weights.sharding
+        program = sharding.run(function, *specs) if sharding else on_one_device
+        lowered = jax.jit(program, donate_argnums=1).lower(self._leaves, *arguments)
+        # Processes may have to compile together. JAX saves no code for what it got from its own cache.
+        if not spans_processes(self.mesh) and not jax.config.values["jax_compilation_cache_dir"]:
+            with contextlib.suppress(RuntimeError, ValueError):  # not every device can save a program
+                return self._through_disk(lowered)
+        return lowered.compile()
+
+    def _through_disk(self, lowered: Any) -> Any:
+        client, kind = self.devices[0].client, self.devices[0].device_kind
+        toolchain = jax.__version__, jax.lib.__version__, client.platform_version, os.environ.get("XLA_FLAGS")
+        # The text leaves out unused arguments, which the saved program still checks.
+        program = f"{jax.tree.leaves(lowered.in_avals)} {lowered.as_text()}"
+        key = f"{toolchain} {self.devices} {kind} {sorted(host_features())} {program}"
+        stored = disk_cache.cached("steps", key, lambda: serialize_executable.serialize(lowered.compile())[0])
+        return serialize_executable.deserialize_and_load(
+            stored, lowered.in_tree, lowered.out_tree, client, execution_devices=self.devices
+        )

@@ -1,0 +1,180 @@
+"""The sequences that a user decodes by hand. They share the engine's pages, and never the prefix cache."""
+
+import operator
+import os
+import threading
+import weakref
+from collections.abc import Callable, Iterator
+from typing import TypeVar
+
+import numpy as np
+
+from lamina import saving
+from lamina.batch import Batch
+from lamina.errors import LaminaError
+from lamina.runtime.decoding import Decoding
+from lamina.runtime.engine import Engine
+from lamina.runtime.history import MAX_POSITION, Cell, History, check_batch, check_sequence_id
+from lamina.runtime.pages import PagePool
+
+Result = TypeVar("Result")
+
+
+class Sequences:
+    """Ids run from 0 to `max_sequences - 1`. `start` and `stop` are positions, as in a slice.
+
+    Each method either does all of its work, or raises and changes nothing.
+    """
+
+    def __init__(self, engine: Engine, fingerprint: str) -> None:
+        self._engine, self._fingerprint = engine, fingerprint
+        self._histories: dict[int, History] = {}
+        self._home = weakref.ref(self._pool)
+
+    def decode(self, batch: Batch) -> np.ndarray:
+        """float32[flagged entries, vocabulary], in the batch's order."""
+        if not isinstance(batch, Batch):
+            raise LaminaError(f"decode takes a lamina.Batch, not {type(batch).__name__}")
+        engine, left = self._engine, threading.Event()
+
+        def decode() -> np.ndarray:
+            stretches, embeddings = check_batch(batch, self._histories, engine.budget)
+            return Decoding(
+                engine, self._histories, embeddings, lambda: left.is_set() and not engine.lockstep
+            ).run(stretches)
+
+        try:
+            return self._call(decode)
+        finally:
+            left.set()
+
+    def tokens(self, sequence: int) -> list[int]:
+        """An input embedding has a negative id."""
+        return self._call(lambda: [cell.token for cell in self._history(sequence).cells])
+
+    def positions(self, sequence: int) -> list[int]:
+        return self._call(lambda: [cell.position for cell in self._history(sequence).cells])
+
+    def copy(self, source: int, target: int) -> None:
+        """Replace the target. The two share their pages."""
+
+        def copy() -> None:
+            history, _ = self._history(source), self._history(target)
+            self._replace(target, History(self._pool.fork(history.chain), history.cells.copy()))
+
+        self._call(copy)
+
+    def trim(self, sequence: int, start: int, stop: int | None = None) -> None:
+        """Remove the tokens at these positions. Those after them keep theirs."""
+        removed = _span(start, stop)
+        self._call(lambda: self._edit(sequence, lambda position: None if position in removed else position))
+
+    def shift(self, sequence: int, by: int, start: int = 0, stop: int | None = None) -> None:
+        """Add to these positions, by turning the cached keys. The tokens must stay in order."""
+        shifted, by = _span(start, stop), _integer("by", by)
+        self._call(lambda: self._edit(sequence, lambda position: position + by * (position in shifted)))
+
+    def remove(self, sequence: int) -> None:
+        self.trim(sequence, 0)
+
+    def clear(self) -> None:
+        for sequence in self:
+            self.remove(sequence)
+
+    def save(self, sequence: int, path: str | os.PathLike[str]) -> None:
+        def take() -> dict[str, object]:
+            history = self._history(sequence)
+            tokens, positions, _ = np.array(history.cells, np.int64).reshape(-1, 3).T
+            cache = self._pool.memory.take(self._pool.slots(history.chain, 0, len(tokens)))
+            return {"tokens": tokens, "positions": positions, "cache": cache}
+
+        saving.write(path, "sequence", self._fingerprint, {}, self._call(take))
+
+    def restore(self, sequence: int, path: str | os.PathLike[str]) -> None:
+        """Replace a sequence with one that `save` wrote."""
+        _, saved = saving.read(path, "sequence", self._fingerprint)
+        cells, origin = list[Cell](), self._engine.seeds.getrandbits(60)
+        for token, position in zip(saved["tokens"].tolist(), saved["positions"].tolist(), strict=True):
+            cells.append(Cell.after(cells[-1] if cells else None, token, position, origin))
+
+        def put() -> None:
+            self._history(sequence)
+            self._replace(
+                sequence, History(self._engine.schedulers[0].fill(saved["cache"], len(cells)), cells)
+            )
+
+        self._call(put)
+
+    def __iter__(self) -> Iterator[int]:
+        """The ids of those that hold tokens."""
+        return iter(
+            self._call(lambda: sorted(key for key, history in self._histories.items() if history.cells))
+        )
+
+    def __repr__(self) -> str:
+        spans = {key: self.positions(key) for key in self}
+        lines = [f"{key}: {len(span)} tokens, at {span[0]} to {span[-1]}" for key, span in spans.items()]
+        return f"<Sequences {'; '.join(lines) or 'empty'}>"
+
+    @property
+    def _pool(self) -> PagePool:
+        return self._engine.schedulers[0].pool
+
+    def _call(self, function: Callable[[], Result]) -> Result:
+        def checked() -> Result:
+            if self._home() is not self._pool:
+                lost, self._histories, self._home = self._histories, {}, weakref.ref(self._pool)
+                if any(history.cells for history in lost.values()):
+                    raise LaminaError(
+                        "a step failed and the cache was rebuilt, so every sequence is now empty"
+                    )
+            return function()
+
+        return self._engine.call(checked)
+
+    def _history(self, sequence: int) -> History:
+        check_sequence_id(sequence, self._engine.budget)
+        return self._histories.setdefault(int(sequence), History())
+
+    def _replace(self, sequence: int, history: History) -> None:
+        self._pool.trim(self._histories[sequence].chain)
+        self._histories[sequence] = history
+
+    def _edit(self, sequence: int, moved: Callable[[int], int | None]) -> None:
+        """Give each token a new position, or none. Those that are left close up, as slots have no gaps."""
+        history, pool = self._history(sequence), self._pool
+        chain, cells = history.chain, history.cells
+        kept = [(slot, new) for slot, cell in enumerate(cells) if (new := moved(cell.position)) is not None]
+        positions = [new for _, new in kept]
+        if positions != sorted(positions) or not all(0 <= new < MAX_POSITION for new in positions):
+            raise LaminaError(
+                f"the positions of sequence {sequence} must stay in order, from 0 to {MAX_POSITION - 1}"
+            )
+        same = next(
+            (i for i, (slot, new) in enumerate(kept) if (slot, new) != (i, cells[i].position)), len(kept)
+        )
+        if changed := kept[same:]:
+            self._engine.schedulers[0].make_room(chain, same, chain.written)
+            slots = pool.slots(chain, 0, chain.written)
+            shifts = [new - cells[slot].position for slot, new in changed]
+            pool.memory.move([slots[slot] for slot, _ in changed], slots[same : len(kept)], shifts)
+        pool.trim(chain, len(kept))
+        history.cells = edited = cells[:same]
+        for slot, new in changed:
+            edited.append(
+                Cell.after(edited[-1] if edited else None, cells[slot].token, new, cells[slot].mark)
+            )
+
+
+def _integer(name: str, value: int) -> int:
+    try:
+        return operator.index(value)
+    except TypeError:
+        raise LaminaError(f"{name} must be an integer, not {value!r:.40}") from None
+
+
+def _span(start: int, stop: int | None) -> range:
+    span = range(_integer("start", start), MAX_POSITION if stop is None else _integer("stop", stop))
+    if not 0 <= span.start <= span.stop:
+        raise LaminaError(f"positions count from 0 and run upwards, but start is {start} and stop is {stop}")
+    return span
