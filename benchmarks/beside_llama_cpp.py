@@ -21,6 +21,7 @@ CASES = {
     "prefill": speed.Case("prefill", 512),
     "decode": speed.Case("decode", 128),
     "16-sequences": speed.Case("decode", 64, sequences=16, depth=64),
+    "decode-at-4096": speed.Case("decode", 64, depth=4096),
 }
 
 
@@ -61,7 +62,8 @@ def main() -> None:
     random = np.random.default_rng(0)
     print("| Model | Case | Lamina | Peer | Ratio | Range |\n|---|---|--:|--:|--:|--:|")
     for model in arguments.models:
-        with lamina.load(model, threads=arguments.threads, implementation=arguments.implementation) as llm:
+        options = {"threads": arguments.threads, "implementation": arguments.implementation, "context": 4352}
+        with lamina.load(model, **options) as llm:
             flags = ["-m", model, "-t", llm.backend.threads, *arguments.peer_flags]
             for name in arguments.cases:
                 case = CASES[name]

@@ -17,11 +17,11 @@ def run_examples(page):
     return names
 
 
-@pytest.mark.parametrize("page", ["docs/python.md", "docs/functional.md"])
+@pytest.mark.parametrize("page", ["python", "functional", "cache", "sampling", "saving"])
 def test_a_page_runs(page, tmp_path, monkeypatch):
     write_tiny(tmp_path / "model.gguf", type="Q8_0")
     monkeypatch.chdir(tmp_path)
-    assert run_examples(page)["logits"].shape[1] == 272
+    assert {"llm", "model"} & run_examples(f"docs/{page}.md").keys()
 
 
 @pytest.mark.hub

@@ -44,7 +44,7 @@ def test_generate_from_stdin_to_json(command, path, llm):
     wanted = llm.generate("né\r\n", logprobs=True, **OPTIONS)
     assert len(out.pop("timings")["token_seconds"]) == len(wanted.token_ids)
     assert lamina.Completion(**out | {"settings": wanted.settings}, timings=None) == wanted
-    assert out["settings"] == vars(wanted.settings)
+    assert lamina.GenerateOptions(**out["settings"]) == wanted.settings
 
 
 def test_a_full_context_is_reported(command, path):

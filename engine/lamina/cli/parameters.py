@@ -23,8 +23,8 @@ class GivenChatOptions(ChatOptions):
     @pydantic.model_validator(mode="wrap")
     @classmethod
     def _remember(cls, arguments: Any, build: Any) -> Any:
-        options = build(arguments)
-        vars(options)["given"] = {name: getattr(options, name) for name in arguments.kwargs or {}}
+        options, names = build(arguments), getattr(arguments, "kwargs", arguments) or {}
+        vars(options)["given"] = {name: getattr(options, name) for name in names}
         return options
 
 

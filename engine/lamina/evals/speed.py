@@ -65,21 +65,21 @@ def room_for(wanted: list[Case]) -> dict[str, Any]:
     """Load options under which no case waits for a seat or a page."""
     context = max((case.prompt_tokens + case.max_tokens + SPARE_TOKENS for case in wanted), default=1)
     sequences = max((case.sequences for case in wanted), default=1)
-    return {"context": context, "max_sequences": sequences, "cache_bytes": 2**62}
+    return {"context": context, "max_sequences": sequences, "cache_bytes": 2**62, "prefix_cache": True}
 
 
 def time_once(llm: LLM, case: Case, random: np.random.Generator) -> float:
-    """Tokens a second. Prompts are new each time, so no prefix can be reused."""
-
-    def token_seconds(prompt_tokens: int) -> np.ndarray:
-        prompts = random.integers(len(llm.tokenizer), size=(case.sequences, prompt_tokens)).tolist()
-        completions = llm.generate_batch(prompts, max_tokens=case.max_tokens, temperature=0, ignore_eos=True)
-        return np.array([completion.timings.token_seconds for completion in completions])
-
-    seconds = token_seconds(case.prompt_tokens)
+    """Tokens a second. Prompts are new each time, so nothing that is timed comes from the prefix cache."""
+    prompts = random.integers(len(llm.tokenizer), size=(case.sequences, case.prompt_tokens)).tolist()
+    if case.test == "prefill" and case.depth:
+        llm.generate(prompts[0][: case.depth], max_tokens=1)
+    completions = llm.generate_batch(
+        prompts, max_tokens=case.max_tokens, temperature=0, ignore_eos=True, progress=False
+    )
+    seconds = completions[-1].timings.token_seconds
     if case.test == "prefill":
-        return case.tokens / (seconds[0, 0] - (token_seconds(case.depth)[0, 0] if case.depth else 0))
-    return case.sequences * case.tokens / (seconds[-1, case.tokens] - seconds[-1, 0])
+        return case.tokens / seconds[0]
+    return case.sequences * case.tokens / (seconds[case.tokens] - seconds[0])
 
 
 def measure(llm: LLM, wanted: list[Case], repeats: int) -> Iterator[Speed]:

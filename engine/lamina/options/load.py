@@ -36,7 +36,7 @@ class LoadOptions(CacheOptions, TextOptions):
     spill_bytes: Annotated[int, Field(ge=0)] | None = None
     """Host memory for prefixes that leave the device. Default: none on the CPU, else 2 GiB."""
     precision: Literal["fast", "exact"] = "fast"
-    """Exact computes and caches in float32. Fast may round activations, and caches in float16."""
+    """Exact computes in float32, and by default caches in it too. Fast may round activations."""
     quantize: str | None = None
     """Quantize float weights at load, to a type such as Q8_0."""
     overrides: Annotated[dict[str, Any], pydantic.AfterValidator(_dotted)] | None = None

@@ -1,0 +1,113 @@
+"""What the scheduler, the prefix cache and the samplers cost or save, through the public interface.
+
+    python benchmarks/scheduling.py MODEL.gguf [host_work | long_queue | shared_prefix | samplers]...
+
+Run it on a quiet machine, with a small model.
+"""
+
+import functools
+import statistics
+import sys
+import time
+import tracemalloc
+from collections.abc import Callable, Iterator
+from typing import Any
+from unittest import mock
+
+import jax
+import numpy as np
+
+import lamina
+from lamina.runtime.flight import Flight
+from lamina.runtime.scheduler import Scheduler
+
+GREEDY = {"temperature": 0, "ignore_eos": True}
+RANDOM = np.random.default_rng(0)
+PEOPLE = {
+    "type": "array",
+    "minItems": 100,
+    "items": {
+        "type": "object",
+        "properties": {"name": {"type": "string"}, "age": {"type": "integer"}, "city": {"type": "string"}},
+        "required": ["name", "age", "city"],
+        "additionalProperties": False,
+    },
+}
+SAMPLERS = {
+    "top-k, top-p and a penalty": {"top_k": 40, "top_p": 0.9, "repetition_penalty": 1.1, "temperature": 0.8},
+    "a JSON schema": {"json_schema": PEOPLE},
+}
+
+
+def prompts(count: int, length: int) -> list[list[int]]:
+    return RANDOM.integers(100, 200, (count, length)).tolist()
+
+
+def seconds(function: Callable[[], Any]) -> float:
+    start = time.perf_counter()
+    function()
+    return time.perf_counter() - start
+
+
+def host_work(model: str) -> Iterator[str]:
+    """Planning a step, packing its arrays and handing out its tokens, text included."""
+    spent: dict[str, list[float]] = {}
+
+    def timed(owner: type, name: str) -> Any:
+        def call(self: Any, *arguments: Any) -> Any:
+            jax.block_until_ready(getattr(self, "outputs", None))
+            start = time.thread_time()
+            result = original(self, *arguments)
+            spent.setdefault(name, []).append(time.thread_time() - start)
+            return result
+
+        original = getattr(owner, name)
+        return mock.patch.object(owner, name, call)
+
+    with lamina.load(model, max_sequences=64, context=512, cache_bytes=2**40) as llm:
+        with timed(Scheduler, "plan"), timed(Flight, "__init__"), timed(Flight, "land"):
+            llm.generate_batch(prompts(64, 4), max_tokens=130, top_k=40, ignore_eos=True)
+    total = sum(statistics.mean(times[1:129]) for times in spent.values())
+    yield f"Host work for a step of 64 sequences: {1e3 * total:.3f} ms"
+
+
+def long_queue(model: str) -> Iterator[str]:
+    with lamina.load(model) as llm:
+        run = functools.partial(llm.generate_batch, max_tokens=1, progress=False, **GREEDY)
+        run(prompts(100, 4))
+        for count in (1000, 10_000):
+            elapsed = seconds(functools.partial(run, prompts(count, 4)))
+            tracemalloc.start()
+            run(prompts(count, 4))
+            peak = tracemalloc.get_traced_memory()[1]
+            tracemalloc.stop()
+            yield f"{count} queued prompts: {elapsed:.2f} s, {peak / 1e6:.1f} MB of Python's memory"
+
+
+def shared_prefix(model: str) -> Iterator[str]:
+    def batch_seconds(prefix_cache: bool) -> float:
+        with lamina.load(model, prefix_cache=prefix_cache) as llm:
+            llm.warm_up()
+            (prefix,) = prompts(1, 1024)
+            batch = [prefix + own for own in prompts(32, 8)]
+            return seconds(lambda: llm.generate_batch(batch, max_tokens=16, progress=False, **GREEDY))
+
+    shared, apart = batch_seconds(True), batch_seconds(False)
+    yield f"32 requests with one prefix: {shared:.2f} s shared, {apart:.2f} s apart, {apart / shared:.1f} times"
+
+
+def samplers(model: str) -> Iterator[str]:
+    with lamina.load(model) as llm:
+
+        def rate(options: dict[str, Any]) -> float:
+            return llm.generate("People, as JSON:", max_tokens=100, **GREEDY | options).timings.decode_rate
+
+        for name, options in SAMPLERS.items():
+            ratios = [rate(options) / rate({}) for _ in range(31)][1:]
+            yield f"Decode with {name}: {statistics.median(ratios):.1%} of greedy's speed"
+
+
+if __name__ == "__main__":
+    for measure in (host_work, long_queue, shared_prefix, samplers):
+        if measure.__name__ in sys.argv[2:] or not sys.argv[2:]:
+            print(*measure(sys.argv[1]), sep="\n", flush=True)
