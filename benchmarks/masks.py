@@ -1,4 +1,4 @@
-"""What a constraint costs the host for each token: `python benchmarks/masks.py MODEL [FOLDER_OF_GRAMMARS]`."""
+"""What a constraint costs the host for each token: `python benchmarks/masks.py MODEL [GRAMMAR_FOLDER]`."""
 
 import json
 import sys

@@ -1,11 +1,13 @@
 import collections
 import datetime
 import enum
+import functools
 import json
 import re
 import select
 import socket
 import tarfile
+from fractions import Fraction
 from typing import Annotated, Literal
 
 import pytest
@@ -53,15 +55,21 @@ def test_each_refusal_in_the_suite_names_a_keyword_of_the_schema(suite):
             assert named and f'"{named[1]}":' in json.dumps(group["schema"]), refusal
 
 
+def exact_number(text):
+    number = Fraction(text) if len(text.lower().partition("e")[2]) < 4 else float(text)
+    return int(number) if isinstance(number, Fraction) and number.denominator == 1 else number
+
+
 @pytest.mark.oracle
 def test_drawn_instances_are_valid_for_jsonschema(suite):
     jsonschema = pytest.importorskip("jsonschema")
+    exact = functools.partial(json.loads, parse_float=exact_number)  # in floats, 0.3 is no multiple of 0.1
     for schema in (group["schema"] for group in suite if not group["refusal"]):
         for seed in range(10):
             tokens = draw(matcher(json_schema=schema), BYTES.stop_reasons, seed, limit=400)
             if tokens[-1] in BYTES.stop_reasons and "\\p" not in json.dumps(schema):  # re lacks \p
                 text = BYTES.decode(tokens)
-                assert jsonschema.Draft202012Validator(schema).is_valid(json.loads(text)), (schema, text)
+                assert jsonschema.Draft202012Validator(exact(json.dumps(schema))).is_valid(exact(text)), text
 
 
 def test_a_broken_pattern_is_refused_and_the_next_schema_works(refused):
