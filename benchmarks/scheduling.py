@@ -14,14 +14,16 @@ from collections.abc import Callable, Iterator
 from typing import Any
 from unittest import mock
 
-import jax
 import numpy as np
 
 import lamina
 from lamina.runtime.flight import Flight
+from lamina.runtime.plan import Plan
 from lamina.runtime.scheduler import Scheduler
+from lamina.text.transcript import Transcript
 
 GREEDY = {"temperature": 0, "ignore_eos": True}
+SMALL = ("tokens", "logprobs")
 RANDOM = np.random.default_rng(0)
 PEOPLE = {
     "type": "array",
@@ -50,12 +52,15 @@ def seconds(function: Callable[[], Any]) -> float:
 
 
 def host_work(model: str) -> Iterator[str]:
-    """Planning a step, packing its arrays and handing out its tokens, text included."""
+    """Planning a step, packing its arrays and handing out its tokens, but not transfers or text."""
     spent: dict[str, list[float]] = {}
 
     def timed(owner: type, name: str) -> Any:
         def call(self: Any, *arguments: Any) -> Any:
-            jax.block_until_ready(getattr(self, "outputs", None))
+            if name == "land":
+                self.outputs = self.outputs._replace(
+                    **{n: np.asarray(getattr(self.outputs, n)) for n in SMALL}
+                )
             start = time.thread_time()
             result = original(self, *arguments)
             spent.setdefault(name, []).append(time.thread_time() - start)
@@ -64,11 +69,17 @@ def host_work(model: str) -> Iterator[str]:
         original = getattr(owner, name)
         return mock.patch.object(owner, name, call)
 
-    with lamina.load(model, max_sequences=64, context=512, cache_bytes=2**40) as llm:
-        with timed(Scheduler, "plan"), timed(Flight, "__init__"), timed(Flight, "land"):
-            llm.generate_batch(prompts(64, 4), max_tokens=130, top_k=40, ignore_eos=True)
-    total = sum(statistics.mean(times[1:129]) for times in spent.values())
-    yield f"Host work for a step of 64 sequences: {1e3 * total:.3f} ms"
+    with (
+        lamina.load(model, max_sequences=64, context=512, cache_bytes=2**40) as llm,
+        timed(Scheduler, "plan"),
+        timed(Plan, "packed"),
+        timed(Flight, "land"),
+        mock.patch.object(Transcript, "push", lambda self, token: None),
+    ):
+        llm.generate_batch(prompts(64, 4), max_tokens=130, top_k=40, ignore_eos=True)
+    parts = {name: 1e3 * statistics.mean(times[1:129]) for name, times in spent.items()}
+    each = ", ".join(f"{name} {value:.3f}" for name, value in parts.items())
+    yield f"Host work for a step of 64 sequences: {sum(parts.values()):.3f} ms ({each})"
 
 
 def long_queue(model: str) -> Iterator[str]:
@@ -93,7 +104,7 @@ def shared_prefix(model: str) -> Iterator[str]:
             return seconds(lambda: llm.generate_batch(batch, max_tokens=16, progress=False, **GREEDY))
 
     shared, apart = batch_seconds(True), batch_seconds(False)
-    yield f"32 requests with one prefix: {shared:.2f} s shared, {apart:.2f} s apart, {apart / shared:.1f} times"
+    yield f"32 with one prefix: {shared:.2f} s shared, {apart:.2f} s apart, {apart / shared:.1f} times"
 
 
 def samplers(model: str) -> Iterator[str]:

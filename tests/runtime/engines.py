@@ -36,9 +36,9 @@ class Steps:
     def __init__(self, monkeypatch, at=None, action=None):
         self.count, self.rows, self.reached, run = 0, 0, threading.Event(), Programs.run
 
-        def counted(programs, work, embeddings):
-            outputs = run(programs, work, embeddings)
-            self.count, self.rows = self.count + 1, self.rows + int(work[0][0].live)
+        def counted(programs, plans, *rest):
+            outputs = run(programs, plans, *rest)
+            self.count, self.rows = self.count + 1, self.rows + len(plans[0].tokens)
             if self.count == at:
                 self.reached.set()
                 action()

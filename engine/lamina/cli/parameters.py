@@ -15,17 +15,21 @@ from lamina.options import ChatOptions, GenerateOptions, LoadOptions, SpeedOptio
 
 @pydantic.dataclasses.dataclass(frozen=True, kw_only=True)
 class GivenChatOptions(ChatOptions):
-    """`given` has only the flags that were typed, as the others take their defaults from the model's file."""
+    """It knows which flags were typed, as the others take their defaults from the model's file."""
 
     if TYPE_CHECKING:
-        given: dict[str, Any] = dataclasses.field(init=False)
+        typed: list[str] = dataclasses.field(init=False)
 
     @pydantic.model_validator(mode="wrap")
     @classmethod
     def _remember(cls, arguments: Any, build: Any) -> Any:
         options, names = build(arguments), getattr(arguments, "kwargs", arguments) or {}
-        vars(options)["given"] = {name: getattr(options, name) for name in names}
+        vars(options)["typed"] = list(names)
         return options
+
+    def given(self) -> dict[str, Any]:
+        whole = self.with_named_files()
+        return {name: getattr(whole, name) for name in self.typed}
 
 
 Model = Annotated[str, Parameter(help="A GGUF file, org/repo:Q4_K_M, or a safetensors folder or repo.")]

@@ -42,7 +42,7 @@ def generate(
     """
     prompt = text_or_input(prompt)
     with lamina.load(model, **vars(loading)) as llm, _profiling(llm, profile):
-        _show(llm.stream(prompt, **vars(generating)), json, generating.n)
+        _show(llm.stream(prompt, **vars(generating.with_named_files())), json, generating.n)
 
 
 def chat(
@@ -71,7 +71,7 @@ def chat(
         for text in filter(str.strip, lines) if prompt is None else [prompt]:
             asked = [*messages, {"role": "user", "content": text}]
             try:
-                reply = _show(llm.stream(asked, **generating.given), json, generating.n)
+                reply = _show(llm.stream(asked, **generating.given()), json, generating.n)
                 messages = [*asked, reply.message]
             except (KeyboardInterrupt, lamina.LaminaError) as error:
                 if not interactive:

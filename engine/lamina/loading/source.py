@@ -29,7 +29,7 @@ def open_checkpoint(
         raise LaminaError(f"a model is a path or a hub repo, not {source!r:.60}")
     type = None if quantize is None else writable_type(quantize)
     try:
-        if isinstance(source, str) and _names_repo(source):
+        if isinstance(source, str) and names_repo(source):
             from lamina.loading.hub import download  # slow to import
 
             checkpoint = _open_path(download(source))
@@ -46,7 +46,7 @@ def open_checkpoint(
     return checkpoint
 
 
-def _names_repo(source: str) -> bool:
+def names_repo(source: str) -> bool:
     """False for whatever looks like a path, so that a typing mistake does not reach the network."""
     match = _REPO.fullmatch(source)
     if match is None or Path(source).exists():

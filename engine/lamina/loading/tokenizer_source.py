@@ -9,7 +9,7 @@ from lamina.loading.checkpoint import Checkpoint
 from lamina.loading.listing import CONFIG, has_own_tokenizer
 from lamina.loading.overrides import apply_overrides
 from lamina.loading.settings import Settings, file_error
-from lamina.loading.source import _names_repo, open_checkpoint
+from lamina.loading.source import names_repo, open_checkpoint
 
 _SUFFIXES = (".json", ".model")
 _TOKENS = "tokenizer.ggml.tokens"
@@ -21,7 +21,7 @@ def open_tokenizer(source: str | os.PathLike[str], overrides: Mapping[str, Any] 
         return open_checkpoint(source)  # which refuses it
     try:
         path = _expanded(source)
-        if isinstance(source, str) and path.suffix not in _SUFFIXES and _names_repo(source):
+        if isinstance(source, str) and path.suffix not in _SUFFIXES and names_repo(source):
             from lamina.loading.hub import download_tokenizer  # slow to import
 
             found = download_tokenizer(source)

@@ -1,6 +1,7 @@
 """The input of one step."""
 
 import dataclasses
+import struct
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -19,6 +20,27 @@ class Run(NamedTuple):
     tokens: Sequence[int]
     outputs: int = 1  # how many of the last tokens need logits
     shift: int = 0  # from a token's slot to its position
+
+
+class Rows:
+    """A micro-batch while it is gathered. Lists are quicker than NumPy for this."""
+
+    def __init__(self) -> None:
+        self.tokens, self.sequences, self.slots, self.positions, self.outputs = (
+            list[int]() for _ in range(5)
+        )
+
+    def add(self, run: Run) -> None:
+        count = len(run.tokens)
+        self.tokens.extend(run.tokens)
+        self.sequences += [run.sequence] * count
+        self.slots += range(run.start, run.start + count)
+        self.positions += range(run.start + run.shift, run.start + run.shift + count)
+        self.outputs += range(len(self.tokens) - run.outputs, len(self.tokens))
+
+    def padded(self, size: int, output_size: int) -> list[bytes]:
+        columns = self.tokens, self.sequences, self.slots, self.positions
+        return [*(padded(column, size) for column in columns), padded(self.outputs, output_size)]
 
 
 @jax.tree_util.register_dataclass
@@ -44,26 +66,21 @@ class MicroBatch:
         page_table: Any,
         size: int | None = None,
         output_size: int | None = None,
-        sampling: Sampling | None = None,
     ) -> "MicroBatch":
         """Lay runs end to end, padded to `size` rows and `output_size` outputs: by default, powers of two."""
-        tokens: list[int] = []
-        outputs: list[int] = []
+        rows = Rows()
         for run in runs:
-            tokens.extend(run.tokens)
-            outputs.extend(range(len(tokens) - run.outputs, len(tokens)))
-        columns = [x for run in runs for x in (run.sequence, run.start, len(run.tokens), run.shift)]
-        sequences, starts, counts, shifts = np.array(columns, np.int32).reshape(-1, 4).T
-        slots = np.repeat(starts - counts.cumsum() + counts, counts) + np.arange(len(tokens))
-        rows = np.zeros((4, size or bucket(len(tokens))), np.int32)
-        ids = np.maximum(np.array(tokens, np.int64), -1)
-        rows[:, : len(tokens)] = ids, sequences.repeat(counts), slots, slots + shifts.repeat(counts)
-        wanted = np.zeros(output_size or bucket(len(outputs)), np.int32)
-        wanted[: len(outputs)] = outputs
-        live, live_outputs, table = (np.asarray(x, np.int32) for x in (len(tokens), len(outputs), page_table))
-        return cls(
-            rows[0], rows[1], rows[2], rows[3:], live, (table,), wanted, live_outputs, sampling or Sampling()
-        )
+            rows.add(run)
+        counts = len(rows.tokens), len(rows.outputs)
+        columns = rows.padded(size or bucket(counts[0]), output_size or bucket(counts[1]))
+        tokens, sequences, slots, positions, outputs = (np.frombuffer(column, np.int32) for column in columns)
+        live, live_outputs, table = (np.array(x, np.int32) for x in (*counts, page_table))
+        return cls(tokens, sequences, slots, positions[None], live, (table,), outputs, live_outputs)
+
+
+def padded(values: list[int], size: int) -> bytes:
+    """As int32, with zeros after them."""
+    return struct.pack(f"{len(values)}i{4 * (size - len(values))}x", *values)
 
 
 def bucket(count: int) -> int:

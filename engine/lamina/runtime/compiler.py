@@ -14,6 +14,8 @@ from lamina.models.sharding import spans_processes
 from lamina_ops import disk_cache
 from lamina_ops.native.instructions import host_features
 
+Specs = tuple[Any, Any]  # how the arguments and the result lie on a mesh
+
 
 class Compiler:
     """The weights are passed as a flat list, as walking their tree can cost more than a step."""
@@ -29,25 +31,40 @@ class Compiler:
         return name in self._compiled
 
     def call(
-        self, name: Hashable, function: Callable[..., Any], specs: tuple[Any, Any], donated: Any, *others: Any
+        self,
+        name: Hashable,
+        function: Callable[..., Any],
+        specs: Specs,
+        *arguments: Any,
+        with_weights: bool = True,
     ) -> Any:
-        """`function(weights, donated, *others)` on each device's shard. One name is one function and shape.
+        """`function(weights, *arguments)` on each device's shard. The first argument is donated.
 
-        `specs` say how the arguments and the result lie on a mesh.
+        One name is one function and shape. Even weights that go unused cost time to pass.
         """
+        leaves = self._leaves if with_weights else []
         if name not in self._compiled:
             start = time.perf_counter()
-            self._compiled[name] = self._compile(function, specs, donated, *others)
+            self._compiled[name] = self._compile(
+                self._program(function, specs, with_weights), leaves, *arguments
+            )
             self.seconds += time.perf_counter() - start
-        return self._compiled[name](self._leaves, donated, *others)
+        return self._compiled[name](leaves, *arguments)
 
-    def _compile(self, function: Callable[..., Any], specs: tuple[Any, Any], *arguments: Any) -> Any:
-        def on_one_device(leaves: list[jax.Array], *arguments: Any) -> Any:
-            return function(jax.tree.unflatten(tree, leaves), *arguments)
-
+    def _program(self, function: Callable[..., Any], specs: Specs, with_weights: bool) -> Callable[..., Any]:
         tree, sharding = self._tree, self.weights.sharding
-        program = sharding.run(function, *specs) if sharding else on_one_device
-        lowered = jax.jit(program, donate_argnums=1).lower(self._leaves, *arguments)
+        if with_weights and sharding:
+            return sharding.run(function, *specs)
+        if with_weights:
+            return lambda leaves, *arguments: function(jax.tree.unflatten(tree, leaves), *arguments)
+        if sharding:
+            function = jax.shard_map(
+                function, mesh=self.mesh, in_specs=specs[0], out_specs=specs[1], check_vma=False
+            )
+        return lambda nothing, *arguments: function(*arguments)
+
+    def _compile(self, program: Callable[..., Any], *arguments: Any) -> Any:
+        lowered = jax.jit(program, donate_argnums=1).lower(*arguments)
         # Processes may have to compile together. JAX saves no code for what it got from its own cache.
         if not spans_processes(self.mesh) and not jax.config.values["jax_compilation_cache_dir"]:
             with contextlib.suppress(RuntimeError, ValueError):  # not every device can save a program

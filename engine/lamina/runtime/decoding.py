@@ -7,10 +7,10 @@ import numpy as np
 from lamina.errors import LaminaError
 from lamina.runtime.batch import Run
 from lamina.runtime.engine import Engine
-from lamina.runtime.flight import NOT_FINITE, embedded, work_for
+from lamina.runtime.flight import NOT_FINITE
 from lamina.runtime.history import History, Stretch
+from lamina.runtime.plan import Plan
 from lamina.runtime.programs import on_host
-from lamina.runtime.scheduler import Plan
 
 
 class Decoding:
@@ -27,7 +27,7 @@ class Decoding:
         self._is_cancelled, self._budget, self._scheduler = is_cancelled, engine.budget, engine.schedulers[0]
         self._pool, self._page_table = self._scheduler.pool, np.zeros(engine.budget.table_shape, np.int32)
         self._logits = [np.empty((0, engine.budget.vocabulary_size), np.float32)]
-        self._begin_step()
+        self._plan, self._unwritten = Plan(), set[int]()
 
     def run(self, stretches: list[Stretch]) -> np.ndarray:
         """If it fails, every sequence is left as it was."""
@@ -61,16 +61,14 @@ class Decoding:
             self._scheduler.make_room(chain, max(chain.written, chain.writable), stop)
         self._page_table[leader, : len(chain.pages)] = chain.pages
         for cell, flag in zip(stretch.cells, stretch.flags, strict=True):
-            if (
-                len(self._runs) == self._budget.step_tokens
-                or self._outputs + flag > self._budget.step_outputs
-            ):
+            rows, outputs = len(self._plan.tokens) + 1, len(self._plan.outputs) + flag
+            if rows > self._budget.step_tokens or outputs > self._budget.step_outputs:
                 self._flush()
-            self._runs.append(Run(leader, chain.written, [cell.token], flag, cell.position - chain.written))
+            run = Run(leader, chain.written, [cell.token], flag, cell.position - chain.written)
+            self._plan.add_inputs(run, self._embeddings)
             self._unwritten.add(chain.pages[chain.written // self._pool.page_size])
-            self._outputs, chain.written = self._outputs + flag, chain.written + 1
-        self._rows.add(leader)
-        if self._rows.intersection(followers):
+            chain.written += 1
+        if followers and not set(followers).isdisjoint(self._plan.sequences):
             self._flush()  # which still needs their own pages
         for key in followers:
             self._pool.trim(self._histories[key].chain)
@@ -78,25 +76,15 @@ class Decoding:
         for key in stretch.sequences:
             self._histories[key].cells += stretch.cells
 
-    def _begin_step(self) -> None:
-        self._runs: list[Run] = []
-        self._rows: set[int] = set()
-        self._unwritten: set[int] = set()
-        self._outputs: int = 0
-
     def _flush(self) -> None:
         if self._is_cancelled():
             raise LaminaError("the batch was cancelled")
-        if self._runs:
-            programs, sizes = self._engine.programs, self._budget.bucket_for(len(self._runs), self._outputs)
-            plans = [Plan(self._runs), *[Plan()] * (programs.replicas - 1)]
-            embeddings = None
-            if self._embeddings:
-                shape = sizes[0], self._budget.width
-                embeddings = np.array(
-                    [embedded(p.runs, [self._embeddings] * len(p.runs), shape) for p in plans]
-                )
-            outputs = programs.run([work_for(plan, self._page_table, *sizes) for plan in plans], embeddings)
-            if self._outputs:
-                self._logits.append(on_host(outputs.logits)[0, : self._outputs])
-        self._begin_step()
+        plan, replicas = self._plan, self._engine.replicas
+        if plan.tokens:
+            sizes = self._budget.bucket_for(len(plan.tokens), len(plan.outputs))
+            outputs = self._engine.programs.run(
+                [plan, *[Plan()] * (replicas - 1)], [self._page_table] * replicas, sizes
+            )
+            if plan.outputs:
+                self._logits.append(on_host(outputs.logits)[0, : len(plan.outputs)])
+        self._plan, self._unwritten = Plan(), set()

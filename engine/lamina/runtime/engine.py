@@ -22,9 +22,10 @@ from lamina.runtime.budget import Budget
 from lamina.runtime.flight import Flight
 from lamina.runtime.forks import refuse_forked_child
 from lamina.runtime.memory import ReplicaMemory
+from lamina.runtime.plan import Plan
 from lamina.runtime.programs import Programs
 from lamina.runtime.request import Request
-from lamina.runtime.scheduler import Plan, Scheduler
+from lamina.runtime.scheduler import Scheduler
 
 Result = TypeVar("Result")
 
@@ -136,7 +137,7 @@ class Engine:
             return
         compiled = self.programs.compiler.seconds
         plans = [scheduler.plan() for scheduler in self.schedulers]
-        if any(plan.runs for plan in plans):
+        if any(plan.tokens for plan in plans):
             self._flights.append(flight := Flight(plans, self.schedulers, self.budget))
             if not self.programs.is_compiled(*flight.sizes):
                 self._land(leave=1)  # a token that is ready must not wait for the compiler
@@ -183,7 +184,7 @@ class Engine:
                 raise
 
     def _started(self) -> list[Request]:
-        in_flight = [seat for flight in self._flights for plan in flight.plans for seat in plan.seats]
+        in_flight = [seat for flight in self._flights for plan in flight.plans for seat in plan.owners]
         return [seat.request for seat in (*in_flight, *(s for one in self.schedulers for s in one.running))]
 
     def _fail_started(self, error: Exception) -> None:

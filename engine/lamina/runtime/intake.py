@@ -127,7 +127,7 @@ class Intake:
         return self.prompt(completion.prompt_ids, completion.state.scope)
 
     def scorings(self, pairs: Iterable[Any]) -> Iterator[Job | LaminaError]:
-        scope, last, before = self.scope(), None, None
+        last, before = None, Prompt([], {}, self.scope())
         for pair in pairs:
             try:
                 if not isinstance(pair, list | tuple) or len(pair) != 2:
@@ -136,7 +136,7 @@ class Intake:
                     time.perf_counter(),
                     isinstance(pair[0], str) and isinstance(last, str) and pair[0] == last,
                 )
-                before, last = before if follows else self.prompt(pair[0], scope), pair[0]
+                before, last = before if follows else self.prompt(pair[0], before.scope), pair[0]
                 request = self._scoring(pair[0], pair[1], before)
                 request.tokenizing, request.follows = time.perf_counter() - start, follows
                 yield Job([request], functools.partial(score, request))

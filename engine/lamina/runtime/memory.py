@@ -25,10 +25,19 @@ class ReplicaMemory:
 
     def read(self, page: int) -> Any:
         specs = (P(), CACHE_SPEC, P()), PAGE_SPEC
-        return self._programs.compiler.call("read", _read, specs, (), self._programs.cache, self._own(page))
+        return self._programs.compiler.call(
+            "read", _read, specs, (), self._programs.cache, self._own(page), with_weights=False
+        )
 
     def write(self, page: int, contents: Any) -> None:
-        self._update("write", _write, (P(), PAGE_SPEC), self._own(page), _placed(contents, "device"))
+        self._update(
+            "write",
+            _write,
+            (P(), PAGE_SPEC),
+            self._own(page),
+            _placed(contents, "device"),
+            with_weights=False,
+        )
 
     def to_host(self, contents: Any) -> Any:
         return _placed(contents, "pinned_host")
@@ -61,11 +70,16 @@ class ReplicaMemory:
             self._update(("put", form), _put, (P(), P()), part, rows_from(index * SLOTS))
 
     def _update(
-        self, name: Any, function: Callable[..., Leaves], specs: tuple[P, ...], *arguments: Any
+        self,
+        name: Any,
+        function: Callable[..., Leaves],
+        specs: tuple[P, ...],
+        *arguments: Any,
+        **options: bool,
     ) -> None:
         programs = self._programs
         programs.cache = programs.compiler.call(
-            name, function, ((CACHE_SPEC, *specs), CACHE_SPEC), programs.cache, *arguments
+            name, function, ((CACHE_SPEC, *specs), CACHE_SPEC), programs.cache, *arguments, **options
         )
 
     def _own(self, values: Any) -> np.ndarray:
@@ -97,11 +111,11 @@ def _page(leaf: jax.Array, page: jax.Array) -> jax.Array:
     return jax.lax.dynamic_index_in_dim(leaf, page, axis=1, allow_negative_indices=False)
 
 
-def _read(weights: Decoder, nothing: Any, leaves: Leaves, pages: jax.Array) -> Leaves:
+def _read(nothing: Any, leaves: Leaves, pages: jax.Array) -> Leaves:
     return [jnp.stack([_page(leaves[index], own_row(pages)) for index in group]) for group in _alike(leaves)]
 
 
-def _write(weights: Decoder, leaves: Leaves, pages: jax.Array, contents: Leaves) -> Leaves:
+def _write(leaves: Leaves, pages: jax.Array, contents: Leaves) -> Leaves:
     page, leaves = own_row(pages), list(leaves)
     for group, stack in zip(_alike(leaves), contents, strict=True):
         for index, new in zip(group, stack, strict=True):

@@ -14,16 +14,19 @@ from jax.sharding import PartitionSpec as P
 
 from lamina.models.decoder import Cache, Decoder
 from lamina.models.sharding import DATA, TENSOR
-from lamina.runtime.batch import MicroBatch
 from lamina.runtime.budget import Budget
 from lamina.runtime.compiler import Compiler
+from lamina.runtime.plan import Plan, unpacked
 from lamina.runtime.request import PENDING
 from lamina.runtime.sampling import Sampling, sample
 from lamina.runtime.step import Outputs, step
+from lamina_ops import Backend
 
 Leaves = list[jax.Array]
 CACHE_SPEC = P(TENSOR, DATA)  # heads, then pages: each place on the data axis has a pool of its own
-Work = tuple[MicroBatch, Any]  # one replica's batch, and the keys of its outputs
+STATE_SPECS = (CACHE_SPEC, P(DATA))
+STEP_SPECS = (STATE_SPECS, P(), P()), (Outputs._make([P(), P(), P(DATA), None]), STATE_SPECS)
+REDRAW_SPECS = (P(DATA), P(), P(DATA), P()), (P(), P(DATA))
 
 
 class Redraw(NamedTuple):
@@ -66,16 +69,20 @@ class Programs:
         with contextlib.suppress(RuntimeError):
             jax.block_until_ready(self._cache)
 
-    def run(self, work: Sequence[Work], embeddings: np.ndarray | None = None) -> Outputs:
-        example, state = work[0], (CACHE_SPEC, P(DATA))
-        size, output_size = len(example[0].tokens), len(example[0].outputs)
+    def run(
+        self, plans: Sequence[Plan], page_tables: Sequence[np.ndarray], sizes: tuple[int, int]
+    ) -> Outputs:
+        """A plan and a table for each replica."""
+        packed = b"".join(
+            [plan.packed(table, *sizes) for plan, table in zip(plans, page_tables, strict=True)]
+        )
         outputs, (self._cache, self._drawn) = self.compiler.call(
-            ("step", size, output_size),
-            functools.partial(_chained_step, example),
-            ((state, P(), P()), (Outputs._make([P(), P(), P(DATA), None]), state)),
+            ("step", *sizes),
+            functools.partial(_chained_step, (*sizes, page_tables[0].shape)),
+            STEP_SPECS,
             (self.cache, self._drawn),
-            _pack(work),
-            self._zeros(size) if embeddings is None else embeddings,
+            np.ndarray((len(plans), len(packed) // 4 // len(plans)), np.int32, packed),
+            self._embeddings(plans, sizes[0]),
         )
         return outputs
 
@@ -83,9 +90,9 @@ class Programs:
         """Draw some of the last step's tokens again."""
         (tokens, logprobs, details), self._drawn = self.compiler.call(
             ("redraw", len(work[0].chosen)),
-            functools.partial(_redraw, work[0]),
-            ((P(DATA), P(), P(DATA), P()), (P(), P(DATA))),
-            self._drawn, outputs.logprobs, outputs.logits, _pack(work),
+            functools.partial(_redraw, work[0], self.compiler.weights.backend),
+            REDRAW_SPECS,
+            self._drawn, outputs.logprobs, outputs.logits, _pack(work), with_weights=False,
         )  # fmt: skip
         return Outputs(tokens, logprobs, outputs.logits, details)
 
@@ -97,14 +104,20 @@ class Programs:
                 budget.step_outputs, jnp.int32
             )
 
-        make = jax.jit(weights.sharding.run(empty, (), (CACHE_SPEC, P(DATA)))) if weights.sharding else empty
+        make = jax.jit(weights.sharding.run(empty, (), STATE_SPECS)) if weights.sharding else empty
         self._cache, self._drawn = make(weights)
         return self.cache
 
-    def _zeros(self, size: int) -> jax.Array:
-        """Embeddings for a step that has none. They are always an argument, so that it is one program."""
+    def _embeddings(self, plans: Sequence[Plan], size: int) -> Any:
+        """A step with none gets zeros that stay on the device, so that both kinds are one program."""
+        mesh, shape = self.compiler.mesh, (self.replicas, size, self._budget.width)
+        if any(plan.embeddings for plan in plans):
+            rows = np.zeros(shape, np.float32)
+            for replica, plan in enumerate(plans):
+                for row, vector in plan.embeddings.items():
+                    rows[replica, row] = vector
+            return rows
         if size not in self._no_embeddings:
-            mesh, shape = self.compiler.mesh, (self.replicas, size, self._budget.width)
             home = jax.NamedSharding(mesh, P()) if mesh else self.compiler.devices[0]
             self._no_embeddings[size] = jax.device_put(np.zeros(shape, np.float32), home)
         return self._no_embeddings[size]
@@ -130,7 +143,6 @@ def _from_all(tree: Any, replicas: int) -> Any:
 
 
 def _pack(work: Sequence[Any]) -> np.ndarray:
-    """All of a program's inputs in one array, since each array is a transfer of its own."""
     data = bytearray().join([leaf.tobytes() for leaf in jax.tree.leaves(work)])
     return np.frombuffer(data, np.int32).reshape(len(work), -1)
 
@@ -141,9 +153,9 @@ def _unpack(packed: jax.Array, example: Any) -> Any:
 
 
 def _chained_step(
-    example: Work, weights: Decoder, state: tuple[Leaves, jax.Array], packed: jax.Array, embeddings: jax.Array
+    shapes: Any, weights: Decoder, state: tuple[Leaves, jax.Array], packed: jax.Array, embeddings: jax.Array
 ) -> tuple[Outputs, tuple[Leaves, jax.Array]]:
-    (leaves, drawn), (batch, keys) = state, _unpack(packed, example)
+    (leaves, drawn), (batch, keys) = state, unpacked(own_row(packed), *shapes)
     tokens = jnp.where(
         batch.tokens >= PENDING, drawn.at[batch.tokens - PENDING].get(mode="clip"), batch.tokens
     )
@@ -156,14 +168,14 @@ def _chained_step(
 
 def _redraw(
     example: Redraw,
-    weights: Decoder,
+    backend: Backend,
     drawn: jax.Array,
     before: jax.Array,
     logits: jax.Array,
     packed: jax.Array,
 ) -> tuple[Any, jax.Array]:
     sampling, keys, chosen, live = _unpack(packed, example)
-    tokens, logprobs, details = sample(logits[0], sampling, keys, weights.backend, live)
+    tokens, logprobs, details = sample(logits[0], sampling, keys, backend, live)
     tokens = jnp.where(chosen, tokens, drawn[: len(tokens)])
     logprobs = jnp.where(chosen, logprobs, own_row(before))
     return _from_all((tokens, logprobs, details), len(packed)), drawn.at[: len(tokens)].set(tokens)

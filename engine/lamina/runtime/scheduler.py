@@ -1,7 +1,6 @@
 """Which tokens go in the next step, and which pages hold them. It knows no tensor."""
 
 import collections
-import dataclasses
 import time
 from typing import Any
 
@@ -11,6 +10,7 @@ from lamina.errors import LaminaError
 from lamina.runtime.batch import Run
 from lamina.runtime.budget import Budget
 from lamina.runtime.pages import Chain, Memory, PagePool
+from lamina.runtime.plan import Plan
 from lamina.runtime.prefixes import PageKeys
 from lamina.runtime.request import PENDING, Request
 
@@ -24,17 +24,6 @@ class Seat:
         self.request, self.tokens = request, request.tokens
         self.keys = PageKeys(request.prompt.scope, request.tokens, page_size)
         self.chain, self.row = Chain(), -1
-
-
-@dataclasses.dataclass
-class Plan:
-    """One step of one replica."""
-
-    runs: list[Run] = dataclasses.field(default_factory=list)
-    seats: list[Seat] = dataclasses.field(default_factory=list)  # for each run
-    owners: list[Seat] = dataclasses.field(default_factory=list)  # for each output
-    slots: list[int] = dataclasses.field(default_factory=list)  # likewise
-    tokens: int = 0
 
 
 class Scheduler:
@@ -104,15 +93,20 @@ class Scheduler:
             slot = chain.written
             if slot >= chain.writable and not self._grow(seat):
                 break
-            if slot + 1 < len(tokens) or request.extension:
+            if slot + 1 < len(tokens) or request.extension or tokens[slot] < 0:
                 others.append(seat)
                 continue
-            plan.runs.append(Run(seat.row, slot, tokens[slot:]))
-            tokens.append(PENDING + len(plan.slots))
-            plan.seats.append(seat)
+            row = len(plan.tokens)
+            plan.tokens.append(tokens[slot])
+            plan.sequences.append(seat.row)
             plan.slots.append(slot)
+            plan.owners.append(seat)
+            plan.settings.append(request.settings)
+            plan.draws.append(slot - request.first_draw)
+            tokens.append(PENDING + row)
             request.next_output = chain.written = slot + 1
-        plan.owners, plan.tokens = plan.seats.copy(), len(plan.seats)
+        count = len(plan.tokens)
+        plan.positions, plan.outputs, plan.targets = plan.slots.copy(), list(range(count)), [-1] * count
         return others
 
     def _add_chunk(self, plan: Plan, seat: Seat) -> None:
@@ -122,29 +116,30 @@ class Scheduler:
         stop = min(
             len(tokens),
             request.end,
-            start + self.budget.step_tokens - plan.tokens,
-            request.next_output + self.budget.step_outputs - len(plan.slots),
+            start + self.budget.step_tokens - len(plan.tokens),
+            request.next_output + self.budget.step_outputs - len(plan.outputs),
         )
         if extension := request.extension:
             stop, moves = min(stop, extension.boundary_after(start)), extension.moves_before(start)
             moved = self.pool.slots(chain, start - len(moves), start)
             self.pool.memory.move(moved, moved, moves)
         outputs = range(request.next_output, stop)
-        plan.runs.append(
-            Run(seat.row, start, tokens[start:stop], len(outputs), extension.shift(start) if extension else 0)
+        run = Run(
+            seat.row, start, tokens[start:stop], len(outputs), extension.shift(start) if extension else 0
         )
-        plan.seats.append(seat)
+        plan.add_inputs(run, request.prompt.embeddings)
         plan.owners += [seat] * len(outputs)
-        plan.slots += outputs
-        plan.tokens += stop - start
+        plan.settings += [request.settings] * len(outputs)
+        plan.draws += [slot - request.first_draw for slot in outputs]
+        plan.targets += [max(tokens[slot + 1], 0) if slot + 1 < len(tokens) else -1 for slot in outputs]
         chain.written, request.next_output = stop, max(stop, request.next_output)
         self._publish(seat, start)
         self.pool.unwritten.update(chain.pages[start // self.pool.page_size : self.pool.page_count(stop)])
         if stop == len(tokens):
-            tokens.append(PENDING + len(plan.slots) - 1)
+            tokens.append(PENDING + len(plan.outputs) - 1)
 
     def _has_room(self, plan: Plan) -> bool:
-        return plan.tokens < self.budget.step_tokens and len(plan.slots) < self.budget.step_outputs
+        return len(plan.tokens) < self.budget.step_tokens and len(plan.outputs) < self.budget.step_outputs
 
     def _admit(self, plan: Plan) -> None:
         deferred: list[Seat] = []

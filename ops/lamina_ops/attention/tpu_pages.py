@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 from lamina_ops.attention.encoding import GROUP
 from lamina_ops.attention.pool import Pool
-from lamina_ops.matmul.tpu_weights import _small_float
+from lamina_ops.matmul.tpu_weights import small_float
 from lamina_ops.pallas_tpu import LANES, round_up
 
 
@@ -20,7 +20,7 @@ def expand(pool: Pool, place: tuple[Any, ...]) -> jax.Array:
     data, width = pool.data[place], width_of(pool)
     if pool.type == "f16":
         bits = data.astype(jnp.int32)
-        size = jnp.where(bits & 0x7FFF < 0x7C00, _small_float(bits & 0x7FFF, 10, bias=15), jnp.nan)
+        size = jnp.where(bits & 0x7FFF < 0x7C00, small_float(bits & 0x7FFF, 10, bias=15), jnp.nan)
         return jnp.where(bits < 0x8000, size, -size)
     if pool.scales is None:
         return data

@@ -84,12 +84,12 @@ class Span:
                 return _as_float(raw << 16)
             case "f16":
                 size = raw & 0x7FFF
-                value = jnp.where(size < 0x7C00, _small_float(size, 10, bias=15), jnp.nan)
+                value = jnp.where(size < 0x7C00, small_float(size, 10, bias=15), jnp.nan)
                 return jnp.where(raw & 0x8000 == 0, value, -value)
             case "half-e8m0":
                 return _as_float(jnp.maximum(raw & 255, 1) - 1 << 23)
             case "half-ue4m3":
-                return jnp.where(raw & 255 == 127, 0.0, _small_float(raw & 127, 3, bias=8))
+                return jnp.where(raw & 255 == 127, 0.0, small_float(raw & 127, 3, bias=8))
 
 
 def _scaled_levels(codes: jax.Array, byte: int, field: Integers, scales: jax.Array) -> jax.Array:
@@ -110,7 +110,7 @@ def _look_up(table: tuple[int, ...], codes: jax.Array, place: int) -> jax.Array:
     return word << _signed(_moved(codes, place, 3) & 24) >> 24
 
 
-def _small_float(bits: jax.Array, fraction_bits: int, bias: int) -> jax.Array:
+def small_float(bits: jax.Array, fraction_bits: int, bias: int) -> jax.Array:
     """An unsigned float of a kind that TPUs lack. They flush denormals, so those go by way of an integer."""
     normal = _as_float((bits << 23 - fraction_bits) + (127 - bias << 23))
     denormal = bits.astype(jnp.float32) * 2.0 ** (1 - bias - fraction_bits)
