@@ -1,0 +1,1 @@
+"""Tools for looking inside a model, and for changing it."""
