@@ -76,7 +76,7 @@ def _download(
             files = {path.relative_to(snapshot).as_posix() for path in snapshot.rglob("*") if path.is_file()}
             with suppress(LaminaError):
                 return gather(files, snapshot.joinpath, None)
-        raise file_error(source, _cause(error)) from error
+        raise file_error(source, failure_cause(error)) from error
 
 
 def _gather(source: str, files: Collection[str], fetch: Callable[[str], Path]) -> Path:
@@ -102,7 +102,7 @@ def _snapshots(repo: str) -> list[Path]:
     return sorted(folder.glob("*"), key=lambda path: -path.stat().st_mtime)
 
 
-def _cause(error: Exception) -> str:
+def failure_cause(error: Exception) -> str:
     if isinstance(error, errors.GatedRepoError):
         return "the repo is gated: accept its terms on the hub, then run `hf auth login`"
     if isinstance(error, errors.RepositoryNotFoundError | errors.HFValidationError):

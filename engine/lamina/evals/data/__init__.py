@@ -1,0 +1,1 @@
+"""Readers of data files. A row that cannot be read is an error that names it."""
