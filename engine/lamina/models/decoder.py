@@ -10,6 +10,7 @@ from jax.sharding import PartitionSpec as P
 from jaxtyping import Array, Float, Int
 
 import lamina_ops as ops
+from lamina.loading.adapters.base import BaseModel
 from lamina.models.blueprint import Blueprint
 from lamina.models.layers import Attention, Hidden, Norm, Pass, Tap, no_tap
 from lamina.models.module import Module, find
@@ -38,7 +39,7 @@ class Block(Protocol):
 class Decoder(Module):
     """The weights, as a pytree. Calling it is a plain forward pass over one sequence, with no cache."""
 
-    settings = ("vocabulary_size", "trained_context", "backend", "axis", "sharding")
+    settings = ("vocabulary_size", "trained_context", "backend", "axis", "sharding", "base")
 
     def __init__(self, blueprint: Blueprint, rope: Rope, blocks: Sequence[Block]) -> None:
         width, table = (
@@ -48,6 +49,7 @@ class Decoder(Module):
         tokens = blueprint.checkpoint.setting("tokenizer.ggml.tokens", list, [])
         self.vocabulary_size = len(tokens) or (table.shape[0] if table else 0)
         self.trained_context, self.backend = blueprint.count("context_length"), blueprint.backend
+        self.base = BaseModel.of(blueprint.checkpoint)
         self.axis = TENSOR if blueprint.shards > 1 else None
         self.sharding: Sharding | None = None  # None also inside `shard_map`, where the model is one shard
 

@@ -64,7 +64,11 @@ def _rope_order(config: Config, tensor: Tensor) -> np.ndarray | None:
         return None
     if tensor.shape[0] != heads * config.head_size or len(tensor.shape) > 2:
         raise config.error(f"{heads} heads of {config.head_size} do not fit {tensor.name} {tensor.shape}")
-    return np.arange(tensor.shape[0]).reshape(heads, 2, -1).swapaxes(1, 2).ravel()
+    return adjacent_pairs(tensor.shape[0], config.head_size)
+
+
+def adjacent_pairs(rows: int, head_size: int) -> np.ndarray:
+    return np.arange(rows).reshape(-1, 2, head_size // 2).swapaxes(1, 2).ravel()
 
 
 def _check_optional_tensors(config: Config, tensors: dict[str, Tensor]) -> None:

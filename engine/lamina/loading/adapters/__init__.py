@@ -1,0 +1,1 @@
+"""The files of LoRA adapters and control vectors, as NumPy arrays."""
