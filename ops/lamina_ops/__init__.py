@@ -4,7 +4,13 @@ Each op has a reference in plain JAX and tuned forms that `Backend` chooses betw
 vmapped and differentiated. Where an op takes `live`, only that many rows of its result are defined.
 """
 
-from lamina_ops.attention.api import attention_implementation, causal_attention, paged_attention
+from lamina_ops.attention.api import (
+    attention_implementation,
+    attention_pattern,
+    causal_attention,
+    mix_values,
+    paged_attention,
+)
 from lamina_ops.attention.encoding import Encoding
 from lamina_ops.attention.pages import KeyValuePages, Placement, default_cache_type
 from lamina_ops.backend import Backend, implementations
@@ -22,6 +28,7 @@ __all__ = [
     "Placement",
     "QuantizedMatrix",
     "attention_implementation",
+    "attention_pattern",
     "causal_attention",
     "default_cache_type",
     "draw_tokens",
@@ -30,6 +37,7 @@ __all__ = [
     "matmul",
     "matmul_implementation",
     "matmuls",
+    "mix_values",
     "paged_attention",
     "rms_norm",
     "rotate",

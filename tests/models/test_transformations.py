@@ -43,9 +43,10 @@ def test_taps_read_activations(model, tiny):
 
     logits, seen = read(model)
     shapes = {"queries": (8, 8), "keys": (2, 8), "values": (2, 8), "heads": (8, 8)}
-    shapes |= {"mlp": (128,), "residual": (64,)}
+    shapes |= {"mlp": (128,)} | dict.fromkeys(["attention_input", "middle", "mlp_input", "residual"], (64,))
     wanted = {f"blk.{layer}.{name}": shape for layer in (0, 1) for name, shape in shapes.items()}
-    assert {name: value.shape[1:] for name, value in seen.items()} == wanted | {"embeddings": (64,)}
+    wanted |= {"embeddings": (64,), "output_input": (64,)}
+    assert {name: value.shape[1:] for name, value in seen.items()} == wanted
     np.testing.assert_array_equal(logits, plain(model, IDS[:32]))
     np.testing.assert_array_equal(seen["embeddings"], tiny[1]["token_embd.weight"][IDS[:32]])
     head = {name: values for name, values in tiny[1].items() if not name.startswith("blk.")}

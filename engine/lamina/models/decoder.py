@@ -141,12 +141,17 @@ class Decoder(Module):
         for block, state in zip(self.blocks, cache, strict=True):
             with jax.named_scope(block.name):
                 x, state = block.mix(x, state, run)
+                x = run.tap(f"{block.name}.middle", x)
                 states.append(state)
                 if outputs is not None and len(states) == len(cache):  # no later block needs the other rows
                     x, run = x[outputs[0]], dataclasses.replace(run, live=outputs[1])
                 x = run.tap(f"{block.name}.residual", block.feed_forward(x, run))
+        return self.unembed(x, run), tuple(states)
+
+    def unembed(self, x: Hidden, run: Pass) -> Logits:
+        """The final norm, then the output matrix."""
         matrix = self.embedding if self.output is None else self.output
-        logits = ops.matmul(self.norm(x, run), matrix, run.backend, live=run.live)
+        logits = ops.matmul(run.tap("output_input", self.norm(x, run)), matrix, run.backend, live=run.live)
         if self.axis is not None:
             logits = jax.lax.all_gather(logits, self.axis, axis=1, tiled=True)[:, : self.vocabulary_size]
-        return logits, tuple(states)
+        return logits

@@ -103,6 +103,10 @@ class Attention(Module):
         cut = Cut.by_heads(heads, self.value_size, shards).of_columns
         self.output = Linear(blueprint, f"{name}.attn_output", width, heads * self.value_size, cut)
 
+    @property
+    def scale(self) -> float:
+        return self.head_size**-0.5
+
     def implementation(self, backend: ops.Backend) -> str:
         return ops.attention_implementation(self.heads, jax.eval_shape(lambda: self.store.empty(1)), backend)
 
@@ -110,6 +114,7 @@ class Attention(Module):
         self, residual: Hidden, x: Hidden, pages: ops.KeyValuePages | None, run: Pass
     ) -> tuple[Hidden, ops.KeyValuePages | None]:
         """With no pages, the rows are one whole sequence."""
+        x = run.tap(f"{self.name}.attention_input", x)
         q, k, v = project(x, [self.query, self.key, self.value], run)
         q, k = (y.reshape(len(x), -1, self.head_size) for y in (q, k))
         q, k = ops.rotate((q, k), *run.rotation, run.backend, run.live)
@@ -117,13 +122,12 @@ class Attention(Module):
         q, k, v = (
             run.tap(f"{self.name}.{name}", y) for name, y in (("queries", q), ("keys", k), ("values", v))
         )
-        scale = self.head_size**-0.5
         if pages is None:
-            mixed = ops.causal_attention(q, k, v, run.backend, scale, self.window)
+            mixed = ops.causal_attention(q, k, v, run.backend, self.scale, self.window)
         else:
             placement = run.placements[self.cache_group]
             mixed, pages = ops.paged_attention(
-                q, k, v, pages, placement, run.backend, scale, self.window, run.live
+                q, k, v, pages, placement, run.backend, self.scale, self.window, run.live
             )
         mixed = run.tap(f"{self.name}.heads", mixed)
         return self.output.add_to(residual, mixed.reshape(len(x), -1), run), pages
@@ -141,6 +145,7 @@ class GatedMlp(Module):
         self.down = Linear(blueprint, f"{name}.ffn_down", width, hidden, cut.of_columns)
 
     def __call__(self, residual: Hidden, x: Hidden, run: Pass) -> Hidden:
+        x = run.tap(f"{self.name}.mlp_input", x)
         gate, up = project(x, [self.gate, self.up], run)
         hidden = run.tap(f"{self.name}.mlp", ops.swiglu(gate, up, run.backend, run.live))
         return self.down.add_to(residual, hidden, run)

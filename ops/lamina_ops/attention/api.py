@@ -89,6 +89,27 @@ def causal_attention(
     return dispatch(paged if backend.cpu else dense, dense, *(x.astype(jnp.float32) for x in (q, k, v)))
 
 
+@functools.partial(jax.jit, static_argnames=("backend", "scale", "window"))
+def attention_pattern(
+    q: Float[Array, "rows heads key_size"],
+    k: Float[Array, "rows kv_heads key_size"],
+    backend: Backend,
+    scale: float,
+    window: int | None = None,
+) -> Float[Array, "heads rows rows"]:
+    """The weights that `causal_attention` gives each query's keys, which its kernels never hold whole."""
+    pattern = xla.attention_pattern(backend, q, k, Scoring(scale), window or len(q))
+    return jax.lax.optimization_barrier(pattern)  # so that every reader gets the same bits
+
+
+@functools.partial(jax.jit, static_argnames="backend")
+def mix_values(
+    pattern: Float[Array, "heads rows rows"], v: Float[Array, "rows kv_heads value_size"], backend: Backend
+) -> Float[Array, "rows heads value_size"]:
+    """The second half of `causal_attention`, after `attention_pattern`."""
+    return xla.mix_values(backend, pattern, v)
+
+
 def attention_implementation(
     heads: int, pages: KeyValuePages, backend: Backend, soft_cap: float | None = None, has_sinks: bool = False
 ) -> str:

@@ -72,8 +72,19 @@ def causal_attention(
     backend: Backend, q: jax.Array, k: jax.Array, v: jax.Array, scoring: Scoring, window: int
 ) -> jax.Array:
     """With the whole score matrix at once, which is the cheapest form to differentiate."""
+    return mix_values(backend, attention_pattern(backend, q, k, scoring, window), v)
+
+
+def attention_pattern(
+    backend: Backend, q: jax.Array, k: jax.Array, scoring: Scoring, window: int
+) -> jax.Array:
     age, precision = jnp.arange(len(q))[:, None] - jnp.arange(len(q)), backend.dot_precision
     grouped = scoring.scale * q.reshape(len(q), k.shape[1], -1, q.shape[-1])
     scores = capped(jnp.einsum("thgd,shd->hgts", grouped, k, precision=precision), scoring)
-    weights = jax.nn.softmax(scores, where=(age >= 0) & (age < window))
-    return jnp.einsum("hgts,shd->thgd", weights, v, precision=precision).reshape(*q.shape[:2], -1)
+    return jax.nn.softmax(scores, where=(age >= 0) & (age < window)).reshape(-1, len(q), len(q))
+
+
+def mix_values(backend: Backend, pattern: jax.Array, v: jax.Array) -> jax.Array:
+    grouped = pattern.reshape(v.shape[1], -1, len(v), len(v))
+    mixed = jnp.einsum("hgts,shd->thgd", grouped, v, precision=backend.dot_precision)
+    return mixed.reshape(len(v), len(pattern), -1)
