@@ -1,12 +1,12 @@
 """What the runner asks of a task. Nothing here, or in any task's file, imports JAX until a model is given.
 
-    task = TASKS[type](**keys).resolved(folder_of)  # checks the keys
-    data = task.read()                              # checks the data; then hash task.files()
-    llm = lamina.load(model, **(task.load_options(data) | the_models_own_options))
-    base = lamina.load(task.base_model, **task.base_options(data)) if task.base_model else None
-    samples = task.samples(data, llm.tokenizer)     # their count is len(samples)
-    records = task.score(llm, samples, indices, base)
-    metrics = task.metrics(all_records_sorted_by_index)
+task = TASKS[type](**keys).resolved(folder_of)  # checks the keys
+data = task.read()                              # checks the data; then hash task.files()
+llm = lamina.load(model, **(task.load_options(data) | the_models_own_options))
+base = lamina.load(task.base_model, **task.base_options(data)) if task.base_model else None
+samples = task.samples(data, llm.tokenizer)     # their count is len(samples)
+records = task.score(llm, samples, indices, base)
+metrics = task.metrics(all_records_sorted_by_index)
 """
 
 import abc
