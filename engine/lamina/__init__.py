@@ -7,8 +7,10 @@ from lamina.errors import LaminaError
 from lamina.runtime import forks as _forks
 
 if TYPE_CHECKING:
+    from lamina import research
     from lamina.batch import Batch
     from lamina.llm import LLM, load
+    from lamina.loading.convert import convert
     from lamina.options import ChatOptions, GenerateOptions, LoadOptions
     from lamina.results import Completion, Piece, Score
     from lamina.text import Tokenizer
@@ -26,13 +28,16 @@ __all__ = [
     "Score",
     "Tokenizer",
     "ToolCall",
+    "convert",
     "load",
+    "research",
 ]
 
 # Each is imported on first use, so that the tokenizer and the command's help need not wait for JAX.
 _MODULES = {
     "LLM": "llm",
     "load": "llm",
+    "convert": "loading.convert",
     "Batch": "batch",
     "ChatOptions": "options",
     "GenerateOptions": "options",
@@ -48,6 +53,8 @@ _forks.watch_forks()
 
 
 def __getattr__(name: str) -> Any:
+    if name in ("evals", "functional", "research"):
+        return importlib.import_module(f"lamina.{name}")
     if name not in _MODULES:
         raise AttributeError(f"module 'lamina' has no attribute {name!r}")
     return getattr(importlib.import_module(f"lamina.{_MODULES[name]}"), name)

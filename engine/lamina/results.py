@@ -1,8 +1,10 @@
 """What generating and scoring return."""
 
 import dataclasses
+import math
 from typing import Any, Literal
 
+from lamina import display
 from lamina.options import GenerateOptions
 from lamina.tool_call import ToolCall
 
@@ -37,7 +39,7 @@ class ResumeState:
 
     scope: str  # where its pages are in the prefix cache
     surprises: list[float]  # for Mirostat
-    bans: list[tuple[int, int]]  # places in the output, each with a token that began a banned phrase there
+    bans: list[tuple[int, int, bool]]  # a place in the output, a token banned there, and if it ended the phrase
     messages: list[Any] | None  # of a chat
 
 
@@ -73,6 +75,18 @@ class Completion:
     def __str__(self) -> str:
         return self.text
 
+    def _repr_html_(self) -> str:
+        reasoning = f"<details><summary>Reasoning</summary>{display.verbatim(self.reasoning)}</details>"
+        calls = [(call.name, call.arguments) for call in self.tool_calls]
+        facts = f"{len(self.token_ids)} tokens, stop reason: {self.stop_reason}, seed: {self.seed}"
+        rate = self.timings.decode_rate
+        return display.block(
+            reasoning if self.reasoning else "",
+            display.verbatim(self.text),
+            display.table(("tool", "arguments"), calls) if calls else "",
+            display.note(f"{facts}, {rate:.0f} tokens/s" if rate and not self.timings.compiling else facts),
+        )
+
 
 @dataclasses.dataclass(frozen=True)
 class Piece:
@@ -95,3 +109,10 @@ class Score:
     token_ids: list[int]  # those that were scored
     is_greedy: bool  # each of them was the likeliest token
     timings: Timings = dataclasses.field(compare=False, repr=False)
+
+    def _repr_html_(self) -> str:
+        cells = [display.Shaded(f"{logprob:.3f}", math.exp(logprob)) for logprob in self.token_logprobs]
+        return display.block(
+            display.table(("token id", *self.token_ids), [("logprob", *cells)]),
+            display.note(f"logprob: {self.logprob:.3f}, greedy: {self.is_greedy}"),
+        )

@@ -9,7 +9,10 @@ import pydantic
 from cyclopts import App, CycloptsError, Parameter
 
 from lamina.cli.bench import bench
+from lamina.cli.convert import convert, merge
+from lamina.cli.imatrix import imatrix
 from lamina.cli.inspection import inspect
+from lamina.cli.lm_eval import lm_eval
 from lamina.cli.text import chat, generate, tokenize
 from lamina.errors import LaminaError
 from lamina.options import invalid_option
@@ -20,8 +23,9 @@ app = App(
     default_parameter=Parameter(negative=()),
     suppress_keyboard_interrupt=False,
 )
-for command in (generate, chat, tokenize, inspect, bench):
+for command in (generate, chat, tokenize, inspect, bench, imatrix, convert, merge):
     app.command(command)
+app.command(lm_eval, help_flags=(), version_flags=())  # every flag is lm-eval's
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

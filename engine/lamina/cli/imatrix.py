@@ -1,0 +1,45 @@
+"""`lamina imatrix`."""
+
+from pathlib import Path
+from typing import Annotated
+
+from cyclopts import Parameter
+
+import lamina
+from lamina.cli.parameters import Loading, Model
+from lamina.errors import LaminaError
+from lamina.options import LoadOptions
+from lamina.options.imatrix import ImatrixOptions
+
+
+def imatrix(
+    model: Model,
+    text: Annotated[Path, Parameter(help="A UTF-8 file of calibration text.")],
+    *,
+    out: Annotated[Path, Parameter(help="The GGUF file to write.")] = Path("imatrix.gguf"),
+    overwrite: Annotated[bool, Parameter(help="Replace that file if it exists.")] = False,
+    measuring: Annotated[ImatrixOptions, Parameter(name="*", group="Measuring")] = ImatrixOptions(),
+    loading: Loading = LoadOptions(),
+) -> None:
+    """Measure an importance matrix, for llama-quantize's --imatrix."""
+    from lamina.loading.writing import check_target
+
+    check_target(out, overwrite=overwrite, sources=[Path(model), text])
+    calibration = _read(text)
+    # The engine's cache goes unused, so by default it is the least that holds a chunk.
+    room = {"context": loading.context or measuring.chunk_tokens, "max_sequences": 1}
+    with lamina.load(model, **vars(loading) | room) as llm:
+        matrix = lamina.research.importance_matrix(llm, calibration, **vars(measuring))
+    path = matrix.save(out, dataset=text.name, overwrite=overwrite)
+    print(
+        f"{path}: {len(matrix.squares)} weights, over {matrix.chunks} chunks of {matrix.chunk_tokens} tokens"
+    )
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_bytes().decode("utf-8-sig")
+    except OSError as error:
+        raise LaminaError(f"{path}: cannot read it: {error.strerror}") from None
+    except UnicodeDecodeError as error:
+        raise LaminaError(f"{path}: not UTF-8: {error.reason} at byte {error.start}") from None
