@@ -46,13 +46,13 @@ def open_checkpoint(
     return checkpoint
 
 
-def names_repo(source: str) -> bool:
+def names_repo(source: str, folder: Path = Path()) -> bool:
     """False for whatever looks like a path, so that a typing mistake does not reach the network."""
     match = _REPO.fullmatch(source)
-    if match is None or Path(source).exists():
+    if match is None or (folder / source).exists():
         return False
     return bool(match["tag"]) or not (
-        source.lower().endswith(_FILE_SUFFIXES) or Path(match["owner"]).is_dir()
+        source.lower().endswith(_FILE_SUFFIXES) or (folder / match["owner"]).is_dir()
     )
 
 
