@@ -42,7 +42,7 @@ class Setup:
     def plan(cls, checkpoint: Checkpoint, options: LoadOptions) -> "Setup":
         """Check that Lamina can run the file, and size the cache. No weight is read."""
         refuse_forked_child()
-        _start_jax()
+        start_jax()
         mesh = None if options.mesh is None else build_mesh(options.mesh)
         devices = [default_device()] if mesh is None else list(mesh.local_devices)
         try:
@@ -76,7 +76,7 @@ class Setup:
         save_weights(self.outline, self.blueprint, path)
 
 
-def _start_jax() -> None:
+def start_jax() -> None:
     """Have JAX take GPU memory as needed, not 75% at once, unless it has started or the user has chosen."""
     if not any(name.startswith(("XLA_PYTHON_CLIENT_", "XLA_CLIENT_")) for name in os.environ):
         os.environ[PREALLOCATE] = "false"
