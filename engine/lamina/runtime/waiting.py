@@ -70,7 +70,7 @@ def gather(
     results: list[Any] = [None] * len(jobs)
     with (
         contextlib.closing(as_completed(engine, jobs, len(jobs))) as ended,
-        _progress(len(jobs), progress) as advance,
+        progress_bar(len(jobs), progress) as advance,
     ):
         for index, result in ended:
             results[index] = result
@@ -142,7 +142,7 @@ def _next(events: queue.SimpleQueue[Request]) -> Request:
 
 
 @contextlib.contextmanager
-def _progress(total: int, wanted: bool | None) -> Generator[Callable[[], None], None, None]:
+def progress_bar(total: int, wanted: bool | None) -> Generator[Callable[[], None], None, None]:
     """By default a bar appears once a job has proved long, in a terminal or a notebook."""
     if wanted is False or (wanted is None and total < 2):
         yield lambda: None
