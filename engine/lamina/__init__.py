@@ -7,7 +7,7 @@ from lamina.errors import LaminaError
 from lamina.runtime import forks as _forks
 
 if TYPE_CHECKING:
-    from lamina import research
+    from lamina import evals, research
     from lamina.batch import Batch
     from lamina.llm import LLM, load
     from lamina.loading.convert import convert
@@ -29,6 +29,7 @@ __all__ = [
     "Tokenizer",
     "ToolCall",
     "convert",
+    "evals",
     "load",
     "research",
 ]

@@ -15,6 +15,7 @@ class Checkpoint(Settings):
 
     tensors: dict[str, Tensor] = field(repr=False)
     files: list[Path]
+    number_types: dict[str, str] = field(default_factory=dict, repr=False)  # of the keys, in a GGUF file
     _noted: dict[Path, os.stat_result] = field(default_factory=dict, init=False, repr=False)
 
     def note_files(self) -> None:

@@ -32,7 +32,9 @@ def read_gguf(path: Path) -> Checkpoint:
         raise file.error(f"damaged GGUF metadata: {error}") from None
     metadata = {key: _value(field) for key, field in reader.fields.items() if not key.startswith("GGUF.")}
     file.release(0, min(reader.data_start, file.size))
-    return Checkpoint(str(path), metadata, reader.mapped_tensors, [path])
+    numbers = [key for key in metadata if reader.fields[key].types[-1] != GGUFValueType.STRING]
+    number_types = {key: reader.fields[key].parts[-1].dtype.str for key in numbers}
+    return Checkpoint(str(path), metadata, reader.mapped_tensors, [path], number_types)
 
 
 def _value(field: gguf.ReaderField) -> Any:

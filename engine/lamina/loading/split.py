@@ -41,7 +41,7 @@ def open_gguf(path: Path) -> Checkpoint:
         if duplicates := model.tensors.keys() & part.tensors.keys():
             raise part.error(f"duplicate tensor {min(duplicates)}: an earlier part has it too")
         if index == 0:
-            model.metadata = part.metadata
+            model.metadata, model.number_types = part.metadata, part.number_types
         model.tensors |= part.tensors
         model.files.append(part_path)
     if len(model.tensors) != tensor_count:

@@ -51,8 +51,8 @@ def write_gguf(
     """Write a GGUF file, a few megabytes at a time.
 
     `metadata` holds Python values, which get the types that llama.cpp expects, or NumPy values, which keep
-    theirs. A tensor is a `Tensor`, or an array, which is stored as F32 unless it is float16. None of `sources`
-    is ever replaced. `advance` is told of each run of tensors' bytes that is written.
+    theirs. A tensor is a `Tensor`, or an array, which is stored as F32 unless it is float16. None of
+    `sources` is ever replaced. `advance` is told of each run of tensors' bytes that is written.
     """
     target = check_target(path, overwrite=overwrite, sources=sources)
     stored = {name: t if isinstance(t, Tensor) else _ArrayTensor.of(name, t) for name, t in tensors.items()}
