@@ -22,7 +22,12 @@ def plan(shape, type, limit, in_use=0, **options):
     )
     blueprint = blueprint_of(shape, type, ops.Backend("gpu-wgmma"))
     model = outline(blueprint)
-    return Setup(blueprint, model, Budget.plan(model, LoadOptions(**options), blueprint, [device]))
+    return Setup(
+        blueprint,
+        model,
+        Budget.plan(model, LoadOptions(**options), blueprint, [device]),
+        LoadOptions(**options),
+    )
 
 
 def test_the_cache_is_what_the_context_and_the_sequences_need():

@@ -45,7 +45,7 @@ class Generation(Request):
         self.logprobs: list[float] = []
         self.top_logprobs: list[TopLogprobs] = []
         self.surprises: list[float] = []
-        self.bans: list[tuple[int, int]] = []
+        self.bans: list[tuple[int, int, bool]] = []
         self._had_choice: list[bool] = []  # for each token, while there are banned phrases
         self.stop_reason: StopReason = "length"
         self.stop_token: list[int] = []  # which has no text, and is not in the transcript
@@ -124,23 +124,31 @@ class Generation(Request):
     def _mask(self) -> np.ndarray | None:
         masks = [mask for constraint in self._constraints if (mask := constraint.mask()) is not None]
         place = len(self.transcript.token_ids)
-        if banned := [token for where, token in self.bans if where == place]:
+        if banned := [token for where, token, _ in self.bans if where == place]:
             allowed = np.ones(self._vocabulary_size + -self._vocabulary_size % 32, bool)
             allowed[banned] = allowed[self._vocabulary_size :] = False
             masks.append(np.packbits(allowed, bitorder="little").view("<u4"))
         mask = functools.reduce(np.bitwise_and, masks) if masks else None
+        if banned and mask is not None and not mask.any():
+            raise LaminaError("the constraints leave no way around a banned phrase")
         if self.options.banned:
             self._had_choice[place:] = [mask is None or np.bitwise_count(mask).sum() > 1]
         return mask
 
     def _back_up(self, start: int) -> None:
-        """Draw again, and never the same token, at the first place in a phrase that left a choice."""
-        token_ids = self.transcript.token_ids
-        if not any(self._had_choice[start:]):
-            raise LaminaError("the constraints leave no way around a banned phrase")
-        count = self._had_choice.index(True, start)
-        self.bans = [ban for ban in self.bans if self.transcript.released <= ban[0] <= count]
-        self.bans.append((count, token_ids[count]))
+        """Draw again, and not the same token, at the first place in a phrase that left a choice.
+
+        A token that only began a phrase might have led elsewhere, so it is tried again once no other is left.
+        """
+        token_ids, last = self.transcript.token_ids, len(self.transcript.token_ids) - 1
+        count = next((place for place in range(start, last) if self._had_choice[place]), last)
+        self.bans = [
+            (place, token, ended)
+            for place, token, ended in self.bans
+            if self.transcript.released <= place < count
+            or (place == count and (ended or self._had_choice[count]))
+        ]
+        self.bans.append((count, token_ids[count], count == last))
         for constraint in self._constraints:
             constraint.rollback(len(token_ids) - count)
         del self.token_times[max(0, len(self.token_times) - len(token_ids) + count) :]
