@@ -1,6 +1,7 @@
 """A matrix that stays in its quantized form."""
 
 import dataclasses
+import functools
 import math
 from typing import Any
 
@@ -78,6 +79,7 @@ class QuantizedMatrix:
         rows = jnp.moveaxis(self.words, -1, 1).reshape(-1, *self.words.shape[1:3])
         return self._decode(rows[: self.shape[0]])
 
+    @functools.partial(jax.jit, inline=True)  # called outside jit, it would compile some fifty small ops
     def take(self, rows: Int[Array, " *count"]) -> Float[Array, "*count columns"]:
         """Some rows, as in an embedding lookup. One outside the matrix is NaN."""
         tile = self.words.shape[-1]
