@@ -68,3 +68,15 @@ def test_bad_phrases(llm, refused, name):
     for value in ([""], "", [5], "x" * 2000, 5):
         with refused(name):
             llm.generate("h", **{name: value})
+
+
+@pytest.mark.parametrize("start", ["a", "é", "a🦒"])
+def test_a_ban_keeps_the_text_that_left_no_choice(llm, start):
+    out = streamed(llm, regex=f"{start}[bc]", banned=f"{start}b", logit_bias={ord("b"): 50})
+    assert out.text == f"{start}c"
+
+
+@pytest.mark.parametrize("max_tokens", [None, 6])
+def test_characters_of_several_tokens(llm, max_tokens):
+    out = streamed(llm, choices=["né 🦒 語"], max_tokens=max_tokens)
+    assert out.text == ("né \ufffd" if max_tokens else "né 🦒 語")

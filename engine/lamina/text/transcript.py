@@ -61,7 +61,10 @@ class Transcript:
             ]
             for node, length in partials:
                 if "" in node:
-                    return node[""], self._cut(length + len(text) - offset - 1)
+                    held, start = self.texts[self.released :], self._cut(length + len(text) - offset - 1)
+                    if node[""] == "ban":  # backing up may keep the phrase's first tokens
+                        self.texts[self.released :] = held
+                    return node[""], start
         self._partials.append(partials)
         if not partials and not self._decoder.pending:
             self.released, self._partials = len(self.texts), [[]]
