@@ -69,6 +69,8 @@ class Intake:
         """One for each sample. With `ChatOptions`, what is given is a conversation."""
         start, options = time.perf_counter(), self.seeded(options)
         turn = self._turn(given, options)
+        if turn and turn.tools:  # as dicts, which can be saved
+            options = with_values(options, tools=turn.tools)
         if options.suffix is not None:
             given = self._infill(given, options.suffix)
         prompt = Prompt(turn.prompt_ids, {}, self.scope()) if turn else self.prompt(given, self.scope())

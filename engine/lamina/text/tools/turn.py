@@ -57,7 +57,7 @@ class ChatTurn:
             self.prompt_ids += tokenizer.encode(reasoning.close, add_bos=False, special=True)
             start = Start.AFTER_REASONING
         self._plan = Plan(toolbox, calls, reasoning, markers, start)
-        self.stop_reasons = self._stop_reasons()
+        self.tools, self.stop_reasons = toolbox.offered, self._stop_reasons()
         self.constraint = self._constraint()
         self.budget = self.new_budget()
 

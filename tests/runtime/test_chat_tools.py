@@ -1,0 +1,121 @@
+"""Tools and reasoning through the engine."""
+
+import json
+
+import numpy as np
+import pytest
+
+import lamina
+from lamina.runtime.generation import Generation
+from runtime.engines import assert_drains
+from tiny import IM_END, write_tiny
+
+QWEN = (
+    "{% if tools %}<|im_start|>system\n<tools>{{ tools | tojson }}</tools><|im_end|>\n{% endif %}"
+    "{% for message in messages %}<|im_start|>{{ message.role }}\n"
+    "{% if message.reasoning_content %}<think>\n{{ message.reasoning_content }}\n</think>\n\n{% endif %}"
+    "{{ message.content or '' }}"
+    "{% for call in message.tool_calls %}"
+    '<tool_call>\n{"name": "{{ call.function.name }}", "arguments": {{ call.function.arguments | tojson }}}'
+    "\n</tool_call>{% endfor %}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+QUESTION = [{"role": "user", "content": "Rain?"}]
+CALLS = "\n".join(
+    f'<tool_call>\n{{"name": "weather", "arguments": {{"city": "{city}"}}}}\n</tool_call>'
+    for city in ("Å", "B")
+)
+
+
+def weather(city: str) -> str:
+    """Gives the forecast."""
+
+
+@pytest.fixture(scope="module")
+def qwen(tmp_path_factory):
+    metadata = {"tokenizer.chat_template": QWEN}
+    with lamina.load(
+        write_tiny(tmp_path_factory.mktemp("q") / "q.gguf", type="Q8_0", metadata=metadata)
+    ) as llm:
+        yield llm
+        assert_drains(llm)
+
+
+@pytest.fixture
+def says(qwen, monkeypatch):
+    """Narrows each mask to the next byte of a text, which the request's own masks must allow."""
+
+    def script(text):
+        tokens, own = [*text.encode(), IM_END], Generation._mask
+
+        def mask(request):
+            token, allowed = tokens[len(request.transcript.token_ids)], own(request)
+            only = np.zeros(-(-len(qwen.tokenizer) // 32), np.uint32)
+            only[token // 32] = 1 << token % 32
+            return only if allowed is None else only & allowed
+
+        monkeypatch.setattr(Generation, "_mask", mask)
+
+    return script
+
+
+def streamed(llm, messages, **options):
+    pieces = list(llm.stream(messages, seed=1, **options))
+    out = llm.chat(messages, seed=1, **options)
+    assert pieces[-1].completion == out
+    assert "".join(piece.text for piece in pieces) == out.text
+    assert "".join(piece.reasoning for piece in pieces) == out.reasoning
+    assert [call for piece in pieces for call in piece.tool_calls] == out.tool_calls
+    return out
+
+
+def test_two_calls_and_sending_them_back(qwen, says):
+    says(f"<think>\nHm.\n</think>\n\nWait.\n{CALLS}")
+    out = streamed(qwen, QUESTION, tools=[weather])
+    assert (out.reasoning, out.text, out.stop_reason) == ("Hm.", "Wait.", "tool_calls")
+    assert [json.loads(call.arguments) for call in out.tool_calls] == [{"city": "Å"}, {"city": "B"}]
+    assert len({call.id for call in out.tool_calls}) == 2
+
+    result = {"role": "tool", "tool_call_id": out.tool_calls[0].id, "content": "Rain"}
+    later = qwen.chat([*QUESTION, out.message, result], tools=[weather], max_tokens=0)
+    assert "Hm.\n</think>\n\nWait." + CALLS.replace(">\n<", "><") in qwen.tokenizer.decode(later.prompt_ids)
+
+
+def test_samples_have_calls_of_their_own(qwen, says):
+    says(CALLS)
+    outs = qwen.chat(QUESTION, tools=[weather], tool_choice="required", n=3)
+    assert len({call.id for out in outs for call in out.tool_calls}) == 6
+    assert qwen.chat(QUESTION, **vars(outs[2].settings)) == outs[2]
+
+
+def test_a_chat_with_functions_is_saved_in_the_middle_of_a_call(qwen, says, tmp_path):
+    says(f"<think>\nHm.\n</think>\n\n{CALLS}")
+    options = {"tools": [weather], "seed": 2, "reasoning_budget": 9}
+    first = qwen.chat(QUESTION, max_tokens=130, **options)
+    assert (len(first.tool_calls), first.stop_reason) == (1, "length")
+    qwen.save(first, tmp_path / "chat")
+    assert qwen.restore(tmp_path / "chat") == first
+    assert qwen.resume(qwen.restore(tmp_path / "chat")) == qwen.chat(QUESTION, **options)
+
+
+@pytest.mark.parametrize("budget", [0, 5])
+def test_the_budget_ends_the_reasoning(qwen, budget):
+    opened = [*QUESTION, {"role": "assistant", "content": "<think>\n"}]
+    out = streamed(qwen, opened, reasoning_budget=budget, logit_bias={ord("x"): 50}, choices=["yes"])
+    assert (out.reasoning, out.text, out.stop_reason in ("eos", "turn")) == ("x" * budget, "yes", True)
+
+
+def test_the_grammar_alone_gives_a_call_that_parses(qwen):
+    unit = {"type": "object", "properties": {"unit": {"enum": ["C", "F"]}}, "required": ["unit"]}
+    tools = [weather, {"name": "convert", "parameters": unit}]
+    out = streamed(qwen, QUESTION, tools=tools, tool_choice="convert", reasoning=False)
+    assert [(call.name, json.loads(call.arguments)["unit"] in "CF") for call in out.tool_calls] == [
+        ("convert", True)
+    ]
+    assert (out.text, out.stop_reason) == ("", "tool_calls")
+
+
+def test_a_broken_schema_makes_no_token(qwen, refused):
+    with refused("pattern"):
+        qwen.stream(QUESTION, json_schema={"type": "string", "pattern": "^(a$"})
+    assert qwen.chat(QUESTION, json_schema={"const": 1}, reasoning=False).text == "1"
