@@ -1,5 +1,6 @@
 """Whatever ends a request early, the engine goes on."""
 
+import itertools
 import signal
 import threading
 import time
@@ -9,6 +10,8 @@ import numpy as np
 import pytest
 
 import lamina
+from lamina.runtime.pages import PagePool
+from lamina.text.constraints.matcher import Matcher
 from runtime.engines import Steps, assert_drains
 from runtime.processes import HANG_SECONDS
 from tiny import write_tiny
@@ -70,6 +73,29 @@ def test_a_failed_step_fails_its_requests(steady, monkeypatch, at):
     Steps(monkeypatch, at, fail)
     with pytest.raises(RuntimeError, match="out of memory"):
         steady.generate_batch(["h", "i"], **ENDLESS)
+
+
+class Panic(BaseException):
+    """As pyo3 raises."""
+
+
+@pytest.mark.parametrize(("method", "fault"), [("mask", KeyError), ("accept", Panic)])
+def test_any_fault_in_a_grammar_fails_its_request_alone(steady, monkeypatch, method, fault):
+    def fail(*arguments):
+        raise fault("odd")
+
+    monkeypatch.setattr(Matcher, method, fail)
+    bad, good = steady.generate_batch([{"prompt": "h", "regex": "a+"}, "i"], return_errors=True, **SHORT)
+    assert isinstance(bad, Exception) and "odd" in str(bad)
+    assert good == steady.generate("i", **SHORT)
+
+
+def test_a_failure_while_seating_loses_no_request(steady, monkeypatch):
+    adopt, calls = PagePool.adopt, itertools.count()
+    monkeypatch.setattr(PagePool, "adopt", lambda *given: 1 / 0 if next(calls) == 1 else adopt(*given))
+    prompts = ["123456789", "123456780", "z"]  # the second is put off, to copy the first one's page
+    results = steady.generate_batch(prompts, return_errors=True, **SHORT)
+    assert [type(result) for result in results] == [ZeroDivisionError, lamina.Completion, ZeroDivisionError]
 
 
 def test_a_nan_weight_is_an_error_not_a_run_of_zeros(tmp_path, refused):

@@ -19,7 +19,7 @@ from lamina.loading.settings import file_error
 from lamina.models.decoder import Decoder
 from lamina.models.sharding import spans_processes
 from lamina.runtime.budget import Budget
-from lamina.runtime.flight import Flight
+from lamina.runtime.flight import Flight, as_exception
 from lamina.runtime.forks import refuse_forked_child
 from lamina.runtime.memory import ReplicaMemory
 from lamina.runtime.plan import Plan
@@ -118,8 +118,8 @@ class Engine:
             while not self._stopping:
                 try:
                     self._turn()
-                except Exception as error:
-                    self._recover(error)
+                except BaseException as error:
+                    self._recover(as_exception(error))
         self._fail_started(self._closed_error())
         while not self._inbox.empty():
             self._receive()
@@ -178,8 +178,8 @@ class Engine:
             for scheduler in self.schedulers:
                 scheduler.release_ended()
             errand.reply.put((errand.function(), None))
-        except Exception as error:
-            errand.reply.put((None, error))
+        except BaseException as error:
+            errand.reply.put((None, as_exception(error)))
             if not isinstance(error, LaminaError):
                 raise
 

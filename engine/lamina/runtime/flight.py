@@ -68,10 +68,15 @@ class Flight:
                 detail = request.sampler and _detail(request.sampler, self.outputs.details, (replica, output))
                 try:
                     request.accept(slot, token, logprob, detail, now)
-                except LaminaError as error:
-                    request.finish(error)
+                except BaseException as error:
+                    request.finish(as_exception(error))
                 if seat.tokens is not request.tokens:
                     self._schedulers[replica].reseat(seat)
+
+
+def as_exception(error: BaseException) -> Exception:
+    """No interrupt reaches the engine's thread, but a panic in a Rust library is a BaseException too."""
+    return error if isinstance(error, Exception) else RuntimeError(f"{type(error).__name__}: {error}")
 
 
 def _redraw(plan: Plan, size: int, budget: Budget) -> Redraw:
@@ -84,8 +89,8 @@ def _redraw(plan: Plan, size: int, budget: Budget) -> Redraw:
                 turn = request.turn(plan.slots[row])
                 turns += [Turn(turn.sampler, (), 0, (), target=0)] * (output - len(turns)) + [turn]
                 chosen[output] = 1
-            except LaminaError as error:
-                request.finish(error)
+            except BaseException as error:
+                request.finish(as_exception(error))
     sampling, keys = full_sampling(turns, size, budget.vocabulary_size, budget.context)
     return Redraw(sampling, keys, chosen, np.int32(len(turns)))
 

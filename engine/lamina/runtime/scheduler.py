@@ -143,6 +143,12 @@ class Scheduler:
 
     def _admit(self, plan: Plan) -> None:
         deferred: list[Seat] = []
+        try:
+            self._seat_waiting(plan, deferred)
+        finally:  # if a copy fails on the device, no request may be left in neither list
+            self.waiting.extendleft(reversed(deferred))
+
+    def _seat_waiting(self, plan: Plan, deferred: list[Seat]) -> None:
         while self.waiting and len(deferred) < len(self.free_rows) and self._has_room(plan):
             seat = self.waiting.popleft()
             request, slots = seat.request, min(len(seat.tokens), seat.request.end)
@@ -153,8 +159,8 @@ class Scheduler:
                 deferred.append(seat)
             # A spare page for each running request, so that the new one is not pushed out at once.
             elif self.pool.cost(match, slots) + len(self.running) <= self.pool.available:
-                seat.chain, seat.row = self.pool.adopt(match), self.free_rows.pop()
                 self.running.append(seat)
+                seat.chain, seat.row = self.pool.adopt(match), self.free_rows.pop()
                 self.pool.reserve(seat.chain, slots)
                 self.page_table[seat.row, : len(seat.chain.pages)] = seat.chain.pages
                 if not request.started_at:
@@ -165,7 +171,6 @@ class Scheduler:
                 break
             else:
                 request.finish(LaminaError(HELD_BY_SEQUENCES))
-        self.waiting.extendleft(reversed(deferred))
 
     def _grow(self, seat: Seat) -> bool:
         """Make room for one more token. False if it was this seat that had to go."""
