@@ -43,3 +43,16 @@ def test_what_cannot_be_done_is_refused(small, refused):
         small.generate("h", context_shift=True, keep=60)
     with refused("prompt_logprobs"):
         small.generate(random_ids(200), truncate_prompt=True, prompt_logprobs=True)
+
+
+def test_a_shift_does_not_make_the_kept_prompt_count_as_output(small, monkeypatch):
+    counted = []
+
+    def penalties(options, tokens, generated, tokenizer):
+        counted.append(tokens[: len(tokens) - generated])
+        return {}, 0
+
+    monkeypatch.setattr("lamina.runtime.sampling.sampler.penalties", penalties)
+    options = {"context_shift": True, "max_tokens": 2 * small.context, "ignore_eos": True}
+    assert small.generate([7, 8, 9], presence_penalty=1, keep=2, **options).dropped
+    assert {tuple(prompt) for prompt in counted} == {(7, 8, 9), (7, 8)}

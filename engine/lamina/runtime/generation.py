@@ -89,7 +89,8 @@ class Generation(Request):
         if self.tokens[slot + 1] < PENDING:
             return super().turn(slot)
         assert self.sampler
-        return Turn(self.sampler, self.tokens[:-1], len(self.logprobs), self.surprises, self._mask())
+        drawn, dropped = len(self.logprobs), self.window.dropped_from(len(self.prompt.ids))
+        return Turn(self.sampler, self.tokens[:-1], drawn, self.surprises, self._mask(), dropped=dropped)
 
     def accept(self, slot: int, token: int, logprob: float, detail: Detail | None, now: float) -> None:
         if self.tokens[slot + 1] < PENDING:

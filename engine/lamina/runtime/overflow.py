@@ -35,6 +35,10 @@ class Window:
         """The last of `length` tokens must be in view."""
         self.dropped = max(0, min(self.dropped, length - self.keep - 1))
 
+    def dropped_from(self, start: int) -> int:
+        """How many of the tokens from this one on are out of view."""
+        return max(0, self.keep + self.dropped - max(self.keep, start))
+
     @property
     def span(self) -> tuple[int, int] | None:
         return (self.keep, self.keep + self.dropped) if self.dropped else None

@@ -56,6 +56,7 @@ class Turn(NamedTuple):
     surprises: Sequence[float]  # one for each of them
     mask: np.ndarray | None = None  # uint32, with bit `id % 32` of word `id // 32` set if `id` is allowed
     target: int = -1
+    dropped: int = 0  # how many of the generated tokens have left `tokens`
 
 
 def plain_sampling(rows: Any, draws: Any, targets: Any, full: Full | None = None) -> tuple[Sampling, Any]:
@@ -79,7 +80,7 @@ def full_sampling(
         draws[index], targets[index], top[index] = turn.draws, turn.target, options.top_logprobs
         if turn.target >= 0:
             continue
-        amounts, repeated = penalties(options, turn.tokens, turn.draws, turn.sampler.tokenizer)
+        amounts, repeated = penalties(options, turn.tokens, turn.draws - turn.dropped, turn.sampler.tokenizer)
         rows[index], settings[index] = turn.sampler.row, _settings(options, turn.surprises, repeated)
         if amounts:
             _fill(penalized, index, amounts)
