@@ -62,8 +62,9 @@ class Batch:
         if isinstance(tokens, str | bytes) or not isinstance(tokens, Iterable):
             raise LaminaError(f"a batch takes a list of ids or embeddings, not {type(tokens).__name__}")
         sequences = list(sequences) if isinstance(sequences, Iterator) else sequences
-        for index, token in enumerate(np.asarray(tokens) if hasattr(tokens, "shape") else tokens):
-            self.add(token, None if position is None else position + index, sequences, logits)
+        for token in np.asarray(tokens) if hasattr(tokens, "shape") else tokens:
+            self.add(token, position, sequences, logits)
+            position = None if position is None else position + 1
         return self
 
     def __len__(self) -> int:

@@ -24,7 +24,7 @@ from lamina.runtime.profile import Profile
 from lamina.runtime.sampling import defaults_from
 from lamina.runtime.sequences import Sequences
 from lamina.runtime.setup import Setup
-from lamina.text import Message, Tokenizer
+from lamina.text import Message
 
 Prompt = (
     str | Sequence[Any] | np.ndarray | jax.Array
@@ -45,7 +45,7 @@ class LLM:
     def __init__(self, setup: Setup) -> None:
         checkpoint, self._setup = setup.blueprint.checkpoint, setup
         self.name, self.budget = checkpoint.name, setup.budget
-        self.tokenizer = Tokenizer(checkpoint.metadata, self.name, setup.options)
+        self.tokenizer = setup.tokenizer()
         self.context, self.backend = setup.budget.context, setup.outline.backend
         self.implementations = setup.outline.implementations()  # also checks Pallas kernels on the device
         self.chat_defaults = defaults_from(checkpoint.metadata)
@@ -131,7 +131,7 @@ class LLM:
 
     def sampler(self, prompt: Prompt = (), **options: Any) -> Picker:
         """Its `sample(logits)` draws the tokens after a prompt, one for each call."""
-        return Picker(self._intake, self.backend, self.context, prompt, options)
+        return Picker(self._intake, self.backend, prompt, options)
 
     def resume(self, completion: Completion, max_tokens: int | None = None) -> Completion:
         """Add to a completion that stopped for length. The result is what one longer run would have given."""

@@ -185,3 +185,13 @@ def test_a_loop_by_hand_gives_what_generate_does(llm, options):
     for _ in range(8):
         batch = Batch([sampler.sample(llm.decode(batch))])
     assert sampler.token_ids == llm.generate(A, seed=4, max_tokens=8, ignore_eos=True, **options).token_ids
+
+
+def test_a_sampler_is_not_bound_by_the_context_and_checks_its_input(path, refused):
+    with lamina.load(path, context=16) as llm:
+        sampler = llm.sampler(list(range(50)), repetition_penalty=2, temperature=0)
+        assert sampler.sample(np.ones(len(llm.tokenizer))) == 50
+        with refused("array of logits"):
+            sampler.sample("abc")
+    with refused("entry 0"):
+        Batch().extend([1], position="a")

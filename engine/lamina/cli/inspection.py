@@ -44,11 +44,10 @@ def inspect(
 
 def _needs(checkpoint: Any, loading: LoadOptions) -> dict[str, Any]:
     from lamina.runtime.setup import Setup
-    from lamina.text import Tokenizer
 
     try:
         setup = Setup.plan(checkpoint, loading)
-        Tokenizer(checkpoint.metadata, checkpoint.name)
+        setup.tokenizer()
     except LaminaError as error:  # a file that will not run is the one that most needs looking at
         return {"cannot_run": str(error)}
     budget = setup.budget

@@ -16,7 +16,7 @@ Options = TypeVar("Options")
 def parse(kind: type[Options], given: Mapping[str, Any]) -> Options:
     names = [field.name for field in dataclasses.fields(kind)]  # type: ignore[arg-type]
     for name in given.keys() - names:
-        nearest = difflib.get_close_matches(name, names, n=1)
+        nearest = difflib.get_close_matches(str(name), names, n=1)
         hint = f"did you mean {nearest[0]}?" if nearest else f"the options are {', '.join(names)}"
         raise LaminaError(f"unknown option {name}; {hint}")
     try:

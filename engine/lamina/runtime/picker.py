@@ -9,6 +9,7 @@ import numpy as np
 from lamina.errors import LaminaError
 from lamina.options import parse
 from lamina.options.generate import DrawOptions
+from lamina.options.sampling import MAX_HISTORY
 from lamina.runtime.intake import SHARED, Intake
 from lamina.runtime.sampling import Sampler, Turn, full_sampling, sample
 from lamina_ops import Backend
@@ -17,9 +18,7 @@ from lamina_ops import Backend
 class Picker:
     """Draws one sequence's tokens as `generate` would, and remembers them for penalties and grammars."""
 
-    def __init__(
-        self, intake: Intake, backend: Backend, context: int, prompt: Any, options: Mapping[str, Any]
-    ) -> None:
+    def __init__(self, intake: Intake, backend: Backend, prompt: Any, options: Mapping[str, Any]) -> None:
         self.settings = intake.seeded(parse(DrawOptions, options))
         self.token_ids: list[int] = []
         self._prompt_ids, self._surprises = intake.prompt(prompt, SHARED).ids, list[float]()
@@ -27,11 +26,14 @@ class Picker:
         self._matcher = intake.constraints.compile(
             self.settings, [token for token in self._prompt_ids if token >= 0]
         )
-        self._backend, self._sizes = backend, (len(intake.tokenizer), context)
+        self._backend, self._sizes = backend, (len(intake.tokenizer), MAX_HISTORY)
 
     def sample(self, logits: Any) -> int:
         """The next token, from one row of logits."""
-        row = np.asarray(logits, np.float32)
+        try:
+            row = np.asarray(logits, np.float32)
+        except (TypeError, ValueError):
+            raise LaminaError(f"sample takes an array of logits, not this {type(logits).__name__}") from None
         if row.shape not in (self._sizes[:1], (1, self._sizes[0])):
             raise LaminaError(f"sample takes one row of {self._sizes[0]} logits, not the shape {row.shape}")
         mask = self._matcher.mask() if self._matcher else None

@@ -19,6 +19,7 @@ from lamina.options import LoadOptions, parse
 from lamina.runtime.budget import Budget
 from lamina.runtime.forks import refuse_forked_child
 from lamina.saving import fingerprint, save_weights
+from lamina.text import Tokenizer
 from lamina_ops import Backend
 from lamina_ops.backend import default_device
 
@@ -53,6 +54,12 @@ class Setup:
         blueprint = Blueprint(checkpoint, backend, mesh, options)
         model = outline(blueprint)
         return cls(blueprint, model, Budget.plan(model, options, blueprint, devices), options)
+
+    def tokenizer(self) -> Tokenizer:
+        """One that the user gives must fit the embeddings, even of a file that has no vocabulary."""
+        checkpoint = self.blueprint.checkpoint
+        size = {f"{checkpoint.metadata['general.architecture']}.vocab_size": self.outline.vocabulary_size}
+        return Tokenizer({**checkpoint.metadata, **size}, checkpoint.name, self.options)
 
     def check_fit(self) -> None:
         budget = self.budget
