@@ -82,7 +82,7 @@ def test_a_sweep_of_500_patches_compiles_once(llm):
         return research.run(llm, OTHER, edits=edits).logits.tobytes()
 
     with compilations() as compiled:
-        results.add(patched("embeddings", 10, 1.0))
+        results.add(patched("embeddings", 10, np.float64(1)))
         assert compiled
         compiled.clear()
         results.update(patched(*one) for one in itertools.product(names, range(10), np.linspace(0.1, 1, 10)))
@@ -103,20 +103,22 @@ def test_prompts_of_other_lengths_do_not_compile(llm):
 
 
 def test_a_run_neither_reads_nor_writes_the_prefix_cache(llm):
-    ids, options = IDS[100:228].tolist(), {"max_tokens": 1, "temperature": 0, "logprobs": True}
+    ids = IDS[100 : 101 + llm.backend.page_size].tolist()
+    options = {"max_tokens": 1, "temperature": 0, "logprobs": True}
     llm.clear_prefix_cache()
     cold = llm.generate(ids, **options)
     assert llm.generate(ids, **options).timings.reused_tokens
     with_cache = research.run(llm, ids, "blk.1.residual", {"blk.0.mlp": 0})
     llm.clear_prefix_cache()
     without = research.run(llm, ids, "blk.1.residual", {"blk.0.mlp": 0})
-    assert len(with_cache["blk.1.residual"]) == 128
+    assert len(with_cache["blk.1.residual"]) == len(ids)
     np.testing.assert_array_equal(with_cache.logits, without.logits)
     after = llm.generate(ids, **options)
     assert after.timings.reused_tokens == 0
     assert (after.token_ids, after.logprobs) == (cold.token_ids, cold.logprobs)
 
 
+@pytest.mark.slow
 def test_gradients_reach_embeddings_and_patterns(llm, tiny):
     x = tiny[1]["token_embd.weight"][PROMPT]
     direction = np.random.default_rng(0).normal(size=x.shape)

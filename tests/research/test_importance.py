@@ -81,7 +81,9 @@ def test_beside_llama_cpp(tmp_path, tied_with_bos):
         research.importance_matrix(llm, TEXT * 3, chunk_tokens=256, chunks=3, output_matrix=True).save(ours)
     written = tensors_of(ours)
     wanted = {name: values for name, values in tensors_of(theirs).items() if not name.endswith(".stats")}
-    assert {name for name in written if not name.endswith(".in_sum")} <= wanted.keys() <= written.keys()
+    # An older llama-imatrix has no plain sums, and skips an output matrix that is tied.
+    always = {name for name in written if not name.endswith(".in_sum") and "token_embd" not in name}
+    assert always <= wanted.keys() <= written.keys()
     for name, values in wanted.items():
         np.testing.assert_allclose(written[name], values, rtol=1e-3, atol=0.01, err_msg=name)
 

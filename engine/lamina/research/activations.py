@@ -1,10 +1,11 @@
 """One pass over a prompt that captures and edits activations.
 
-The pass is not one program. Its ops are compiled, and Python runs between them, so an edit may be any function,
-and a new one never compiles the model again.
+The pass is not one program. Its ops are compiled, and Python runs between them, so an edit may be any
+function, and a new one never compiles the model again.
 """
 
 import dataclasses
+import functools
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -75,17 +76,15 @@ def run(
     prompt: Any,
     capture: str | Iterable[str] = (),
     edits: Edits | None = None,
-    *,
-    lora: Any = None,
-    control: Any = None,
+    **adapters: Any,
 ) -> Trace:
     """Run text, a conversation, ids or input embeddings, with no cache. What is captured is as edited."""
     model, given = whole_model(llm), model_input(llm, prompt)
-    tap = _Tap(len(given), set(activation_names(model, capture)), _edits_by_name(model, edits))
+    tap = _Tap(model, len(given), capture, edits)
     rows = padded_length(len(given))
     _check_room(model, tap, rows)
     padded = resized(given, (rows, *given.shape[1:]))
-    logits = model(padded, with_patterns(model, tap, tap.touched), lora=lora, control=control)
+    logits = model(padded, with_patterns(model, tap, tap.touched), **adapters)
     ids = given.tolist() if given.ndim == 1 else []
     tokens = [llm.tokenizer.piece(token) for token in ids]
     return Trace(tap.captured, resized(logits, (len(given), logits.shape[1])), ids, tokens)
@@ -94,9 +93,12 @@ def run(
 class _Tap:
     """Neither an edit nor a capture sees the padding."""
 
-    def __init__(self, tokens: int, wanted: set[str], edits: dict[str, list[Any]]) -> None:
-        self.tokens, self.wanted, self.edits = tokens, wanted, edits
-        self.touched = wanted | edits.keys()
+    def __init__(
+        self, model: Decoder, tokens: int, capture: str | Iterable[str], edits: Edits | None
+    ) -> None:
+        self.wanted, self.edits = set(activation_names(model, capture)), _edits_by_name(model, edits)
+        self.tokens, self.touched = tokens, self.wanted | self.edits.keys()
+        self.place = functools.partial(jax.device_put, device=model.norm.weight.sharding)
         self.captured: dict[str, Any] = {}
 
     def __call__(self, name: str, padded: jax.Array) -> jax.Array:
@@ -106,10 +108,10 @@ class _Tap:
         shape = (len(padded), tokens, tokens) if is_pattern else (tokens, *padded.shape[1:])
         value = resized(padded, shape)
         for edit in self.edits.get(name, ()):
-            value = _fitted(name, edit(jax.device_put(value)) if callable(edit) else edit, shape)
+            value = _fitted(name, edit(self.place(value)) if callable(edit) else edit, shape)
         if name in self.wanted:
             self.captured[name] = value.copy()  # a view would keep the padding alive
-        return jax.device_put(resized(value, padded.shape)) if name in self.edits else padded
+        return self.place(resized(value, padded.shape)) if name in self.edits else padded
 
 
 def _edits_by_name(model: Decoder, edits: Edits | None) -> dict[str, list[Any]]:

@@ -30,7 +30,7 @@ READERS = {  # of each activation in a block
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class ImportanceMatrix:
-    """For each weight by its GGUF name, sums over all the tokens of each column's input, and of its square."""
+    """For each weight by its GGUF name, sums over the tokens of each column's input, and of its square."""
 
     sums: dict[str, np.ndarray]
     squares: dict[str, np.ndarray]
@@ -42,7 +42,7 @@ class ImportanceMatrix:
         return self.chunks * self.chunk_tokens
 
     def save(self, path: str | os.PathLike[str], *, dataset: str = "text", overwrite: bool = False) -> Path:
-        """As llama.cpp's GGUF file. `dataset` names the text, in this file and in models quantized with it."""
+        """As llama.cpp's GGUF file. `dataset` names the text, there and in models quantized with it."""
         metadata = {
             "general.type": "imatrix",
             "imatrix.datasets": [dataset],

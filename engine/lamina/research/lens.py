@@ -41,7 +41,7 @@ class Lens:
         shown = range(count)[-SHOWN_TOKENS:]
         header = [display.visible(self.tokens[at]) if self.tokens else at for at in shown]
         rows = [[layer, *(self._cell(layer, at) for at in shown)] for layer in range(layers)]
-        caption = f"The likeliest next token, shaded by its probability, at the last {len(shown)} of {count} tokens."
+        caption = f"The likeliest next token, shaded by probability. Last {len(shown)} of {count} tokens."
         return display.block(display.table(["layer", *header], rows), display.note(caption))
 
     def _cell(self, layer: int, at: int) -> display.Shaded:
@@ -60,11 +60,10 @@ def logit_lens(
     top: int = 5,
     target: str | int | None = None,
     edits: Edits | None = None,
-    lora: Any = None,
-    control: Any = None,
+    **adapters: Any,
 ) -> Lens:
-    """Put each block's residual through the final norm and the output matrix. `target` is a token to follow."""
-    trace = run(llm, prompt, "blk.*.residual", edits, lora=lora, control=control)
+    """Put each residual through the final norm and output matrix. `target` is a token to follow."""
+    trace = run(llm, prompt, "blk.*.residual", edits, **adapters)
     (count, vocabulary), target_id = trace.logits.shape, _target_id(llm, target)
     if not isinstance(top, numbers.Integral) or not 1 <= top <= vocabulary:
         raise LaminaError(f"top must be an integer from 1 to {vocabulary}, not {top!r:.40}")

@@ -36,7 +36,7 @@ def model_input(llm: LLM, prompt: Any) -> Any:
         given = np.array(to_ids(prompt), np.int32)
     if not 0 < len(given) <= llm.context:
         raise LaminaError(
-            f"{llm.name}: the prompt has {len(given)} tokens, but must have from 1 to the context's {llm.context}"
+            f"{llm.name}: the prompt has {len(given)} tokens, but the context takes 1 to {llm.context}"
         )
     return given
 
