@@ -42,10 +42,10 @@ def load(source: Path, **options: Any) -> "LLM":
 class LLM:
     """A loaded model. Any thread may call it. Give `GenerateOptions`, or `ChatOptions`, as keywords."""
 
-    def __init__(self, setup: Setup) -> None:
+    def __init__(self, setup: Setup, tokenizer: Tokenizer | None = None) -> None:
         checkpoint, self._setup = setup.blueprint.checkpoint, setup
         self.name, self.budget = checkpoint.name, setup.budget
-        self.tokenizer = setup.tokenizer()
+        self.tokenizer = setup.tokenizer() if tokenizer is None else tokenizer
         self.context, self.backend = setup.budget.context, setup.outline.backend
         self.implementations = setup.outline.implementations()  # also checks Pallas kernels on the device
         self.chat_defaults = defaults_from(checkpoint.metadata)

@@ -24,10 +24,24 @@ BASE_INHERITS = ("mesh", "threads")  # where a model runs, and nothing of what i
 
 
 @dataclasses.dataclass(frozen=True)
+class Checked:
+    """A model that lacks only its weights."""
+
+    setup: Setup
+    tokenizer: Tokenizer
+
+    def load(self) -> LLM:
+        """It is planned anew, in the memory that is free by now."""
+        checkpoint = self.setup.blueprint.checkpoint
+        checkpoint.check_unchanged()  # since it was hashed
+        return LLM(Setup.plan(checkpoint, self.setup.options), self.tokenizer)
+
+
+@dataclasses.dataclass(frozen=True)
 class Job:
     task: Task
     samples: Sequence[Any]
-    base: Setup | None
+    base: Checked | None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,8 +49,12 @@ class Stage:
     """One load of a model."""
 
     model: Model
-    setup: Setup
+    checked: Checked
     jobs: list[Job]
+
+    @property
+    def setup(self) -> Setup:
+        return self.checked.setup
 
     @property
     def in_lockstep(self) -> bool:
@@ -61,16 +79,11 @@ class Stage:
         }
 
 
-def load(setup: Setup) -> LLM:
-    """It is planned anew, in the memory that is free by now."""
-    setup.blueprint.checkpoint.check_unchanged()  # since it was hashed
-    return LLM(Setup.plan(setup.blueprint.checkpoint, setup.options))
-
-
 class Planner:
     def __init__(self, inputs: Inputs) -> None:
         self._inputs = inputs
-        self._prepared: list[tuple[Any, dict[str, Sequence[Any]]]] = []  # samples by task, for each tokenizer
+        self._tokenizers: list[tuple[Any, Tokenizer]] = []  # each with what it is built from
+        self._samples: dict[tuple[int, str], Sequence[Any]] = {}  # by tokenizer and task
 
     def stages(self) -> list[Stage]:
         config = self._inputs.config
@@ -92,40 +105,36 @@ class Planner:
             setup = self._setup(model, options | {"context": None}) if wants_default else None
             if setup is None or setup.budget.context < most.get("context", 0):
                 setup = self._setup(model, options)
-        samples = self._samples(model, setup)
-        return Stage(model, setup, [Job(task, samples[task.name], self._base(model, task)) for task in tasks])
+            checked = self._checked(setup)
+        return Stage(model, checked, [self._job(model, checked.tokenizer, task) for task in tasks])
 
-    def _base(self, model: Model, task: Task) -> Setup | None:
-        if (base := self._inputs.config.bases.get(task.name)) is None:
-            return None
-        inherited = {key: model.options[key] for key in BASE_INHERITS if key in model.options}
-        with self._inputs.blaming(base.keys):
-            return self._setup(base, task.base_options(self._inputs.data[task.name]) | inherited)
+    def _job(self, model: Model, tokenizer: Tokenizer, task: Task) -> Job:
+        inputs, data, base = self._inputs, self._inputs.data[task.name], None
+        with inputs.blaming(("tasks", inputs.config.tasks.index(task)), f"for {model.name}"):
+            if (key := (id(tokenizer), task.name)) not in self._samples:
+                self._samples[key] = task.samples(data, tokenizer)
+            if named := inputs.config.bases.get(task.name):
+                inherited = {key: model.options[key] for key in BASE_INHERITS if key in model.options}
+                base = self._checked(self._setup(named, task.base_options(data) | inherited))
+                task.check_base(tokenizer, base.tokenizer)
+        return Job(task, self._samples[key], base)
 
     def _setup(self, model: Model, options: dict[str, Any]) -> Setup:
         settings = parse(LoadOptions, options | {"mesh": _local_if_it_fits(options.get("mesh"))})
-        setup = Setup.plan(self._inputs.checkpoint(model), settings)
-        setup.check_fit()
-        return setup
+        return Setup.plan(self._inputs.checkpoint(model), settings)
 
-    def _samples(self, model: Model, setup: Setup) -> dict[str, Sequence[Any]]:
-        """Models with one tokenizer, as the quantizations of a model have, share them."""
-        checkpoint, inputs = setup.blueprint.checkpoint, self._inputs
-        metadata = checkpoint.metadata.items()
+    def _checked(self, setup: Setup) -> Checked:
+        """The quantizations of a model share one tokenizer, and so their samples."""
+        setup.check_fit()
+        metadata = setup.blueprint.checkpoint.metadata.items()
         identity = (
             {key: value for key, value in metadata if key.startswith(("tokenizer.", "general.architecture"))},
             [getattr(setup.options, field.name) for field in dataclasses.fields(TextOptions)],
+            setup.outline.vocabulary_size,
         )
-        for known, samples in self._prepared:
-            if known == identity:
-                return samples
-        with inputs.blaming(model.keys):
-            tokenizer, samples = Tokenizer(checkpoint.metadata, checkpoint.name, setup.options), {}
-        for index, task in enumerate(inputs.config.tasks):
-            with inputs.blaming(("tasks", index), f"for {model.name}"):
-                samples[task.name] = task.samples(inputs.data[task.name], tokenizer)
-        self._prepared.append((identity, samples))
-        return samples
+        if all(known != identity for known, _ in self._tokenizers):
+            self._tokenizers.append((identity, setup.tokenizer()))
+        return Checked(setup, next(tokenizer for known, tokenizer in self._tokenizers if known == identity))
 
 
 def _local_if_it_fits(mesh: Any) -> Any:

@@ -4,7 +4,6 @@ import importlib.util
 import io
 import itertools
 import math
-import os
 import warnings
 from typing import TYPE_CHECKING, Any
 
@@ -100,5 +99,6 @@ def _figure(panels: list[tuple[list[Row], Axis]]) -> "Figure":
 
 def _shortened(names: list[str]) -> list[str]:
     """Without the folder that all are in."""
-    shared = os.path.commonprefix([name.partition(" ")[0] for name in names]).rfind("/") + 1
+    folders = {name[: name.partition(" ")[0].rfind("/") + 1] for name in names}
+    shared = len(folders.pop()) if len(folders) == 1 else 0
     return [name[shared:] if len(name) - shared <= 70 else f"...{name[-67:]}" for name in names]

@@ -25,12 +25,7 @@ class Table(NamedTuple):
 
 def tables(contents: dict[str, Any]) -> Iterator[Table]:
     for task, rows in _by("task", contents["results"]).items():
-        lines = [
-            [metric, row["model"], _figure(row["value"]), _figure(row["stderr"], 2), f"{row['n']:,}"]
-            + [f"{row['seconds']:.1f}"]
-            for metric, group in _by("metric", rows).items()
-            for row in group
-        ]
+        lines = [_result(row) for group in _by("metric", rows).values() for row in group]
         yield Table(task, ["metric", "model", "value", "stderr", "n", "seconds"], lines, 2)
         if pairs := [row for row in contents["comparisons"] if row["task"] == task]:
             lines = [
@@ -93,11 +88,18 @@ def _by(key: str, rows: list[Row]) -> dict[str, list[Row]]:
     return groups
 
 
+def _result(row: Row) -> list[str]:
+    figures = _figure(row["value"]), _figure(row["stderr"], 2), f"{row['n']:,}", f"{row['seconds']:.1f}"
+    return [row["metric"], row["model"], *figures]
+
+
 def _figure(value: float | None, digits: int = 5, sign: str = "") -> str:
     """To so many significant digits, with an exponent only if it is very large or small."""
     if value is None:
         return "-"
-    power = math.floor(math.log10(abs(value))) if value else 0
+    if value == 0:
+        return "0"
+    power = math.floor(math.log10(abs(value)))
     return (
         f"{value:{sign}.{max(digits - 1 - power, 0)}f}" if -6 < power < 9 else f"{value:{sign}.{digits - 1}e}"
     )

@@ -19,7 +19,7 @@ from lamina.evals.config import Config
 from lamina.evals.document import Document
 from lamina.evals.inputs import Inputs
 from lamina.evals.journal import Journal, claimed, difference
-from lamina.evals.plan import Job, Planner, Stage, load
+from lamina.evals.plan import Job, Planner, Stage
 from lamina.evals.progress import progress_bar
 from lamina.evals.results import Results
 from lamina.evals.tasks import Record
@@ -84,7 +84,7 @@ def _run_stage(stage: Stage, inputs: Inputs, journal: Journal, progress: bool) -
     ]
     if not left:
         return
-    with processes.together(lambda: load(stage.setup)) as llm:
+    with processes.together(stage.checked.load) as llm:
         for job, todo in left:
             task, total = job.task.name, len(job.samples)
             with (
@@ -98,7 +98,7 @@ def _run_stage(stage: Stage, inputs: Inputs, journal: Journal, progress: bool) -
 
 
 def _load_base(job: Job) -> contextlib.AbstractContextManager[LLM | None]:
-    return load(job.base) if job.base else contextlib.nullcontext()
+    return job.base.load() if job.base else contextlib.nullcontext()
 
 
 def _records(stage: Stage, job: Job, indices: list[int], llm: LLM, base: LLM | None) -> Iterator[Record]:

@@ -54,6 +54,16 @@ class KL(Task):
     def base_model(self) -> str | None:
         return self.base
 
+    def check_base(self, tokenizer: "Tokenizer", base: "Tokenizer") -> None:
+        if len(tokenizer) != len(base):
+            fault = f"{len(base)} tokens against {len(tokenizer)}"
+        else:
+            differing = (token for token in range(len(base)) if tokenizer.piece(token) != base.piece(token))
+            if (token := next(differing, None)) is None:
+                return
+            fault = f"token {token} is {base.piece(token)!r:.40} against {tokenizer.piece(token)!r:.40}"
+        raise file_error(self.base, f"the base has another vocabulary than the model: {fault}")
+
     def read(self) -> tuple[str | None, BaseFile | None]:
         file = BaseFile.open(self.base_file) if self.base_file else None
         if file and self.context not in (None, size := file.tokens.shape[1]):
@@ -85,7 +95,7 @@ class KL(Task):
         from lamina.evals.tasks import divergence
 
         if base:
-            _check_vocabularies(llm, base)
+            self.check_base(llm.tokenizer, base.tokenizer)
         for index in indices:
             span, file = samples[index]
             found = divergence.compare(llm, span, (file, index) if file else base)
@@ -117,15 +127,3 @@ class KL(Task):
                 for name, rank in PERCENTILES.items()
             ),
         ]
-
-
-def _check_vocabularies(llm: "LLM", base: "LLM") -> None:
-    ours, theirs = llm.tokenizer, base.tokenizer
-    if len(ours) != len(theirs):
-        fault = f"{len(theirs)} tokens against {len(ours)}"
-    else:
-        token = next((token for token in range(len(ours)) if ours.piece(token) != theirs.piece(token)), None)
-        if token is None:
-            return
-        fault = f"token {token} is {theirs.piece(token)!r:.40} against {ours.piece(token)!r:.40}"
-    raise file_error(base.name, f"the base has another vocabulary than {llm.name}: {fault}")

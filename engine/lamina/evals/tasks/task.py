@@ -60,6 +60,9 @@ class Task(abc.ABC):
     def base_options(self, data: Any) -> dict[str, Any]:
         return self.load_options(data) | {"precision": "exact"}
 
+    def check_base(self, tokenizer: "Tokenizer", base: "Tokenizer") -> None:  # noqa: B027
+        """Refuses a base that does not suit the model, before either is loaded."""
+
     @abc.abstractmethod
     def read(self) -> Any:
         """The data, checked whole. One reading serves every model."""
