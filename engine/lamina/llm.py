@@ -24,7 +24,7 @@ from lamina.runtime.profile import Profile
 from lamina.runtime.sampling import defaults_from
 from lamina.runtime.sequences import Sequences
 from lamina.runtime.setup import Setup
-from lamina.text import Message
+from lamina.text import Message, Tokenizer
 
 Prompt = (
     str | Sequence[Any] | np.ndarray | jax.Array
