@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import math
+import re
 import sys
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -29,7 +30,17 @@ class GivenChatOptions(ChatOptions):
 
     def given(self) -> dict[str, Any]:
         whole = self.with_named_files()
-        return {name: getattr(whole, name) for name in self.typed}
+        given = {name: getattr(whole, name) for name in self.typed}
+        if self.template_arguments:
+            given["template_arguments"] = {key: _typed(text) for key, text in self.template_arguments.items()}
+        return given
+
+
+def _typed(text: Any) -> Any:
+    """To a template, the text `false` is true, and the text `0` is no number."""
+    if not isinstance(text, str) or not re.fullmatch(r"true|false|null|0|-?[1-9][0-9]{0,17}", text):
+        return text
+    return json.loads(text)
 
 
 Model = Annotated[str, Parameter(help="A GGUF file, org/repo:Q4_K_M, or a safetensors folder or repo.")]
