@@ -10,6 +10,7 @@ import pytest
 import lamina
 from lamina.functional import MicroBatch, Run, forward
 from runtime.engines import Steps, assert_drains, limit_steps
+from tiny import write_tiny
 
 _random = np.random.default_rng(0)
 PROMPTS = [_random.integers(256, size=size).tolist() for size in (1, 15, 16, 17, 300, 2, 31, 64)]
@@ -80,6 +81,20 @@ def test_in_other_modes(path, options):
     with lamina.load(path, context=64, max_sequences=4, **options) as llm:
         prompts = [PROMPTS[0], PROMPTS[1], PROMPTS[2][:9], PROMPTS[0]]
         assert everything(llm, prompts) == each_alone(llm, prompts)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kv_cache", ["q8_0/q4_0", "bf16"])
+def test_with_other_cache_types(tmp_path, monkeypatch, kv_cache):
+    path = write_tiny(tmp_path / "tiny.gguf", type="Q8_0", heads=2)
+    with lamina.load(path, context=80, max_sequences=2, kv_cache=kv_cache, spill_bytes=1 << 20) as llm:
+        limit_steps(llm, 4, monkeypatch)
+        prompts = [PROMPTS[6], PROMPTS[0], PROMPTS[6][:21], PROMPTS[6]]
+        wanted = each_alone(llm, prompts)
+        limit_steps(llm, 7, monkeypatch)
+        assert everything(llm, prompts) == wanted
+        llm.save(llm.generate(prompts[0], **SAMPLED | {"max_tokens": 9}), tmp_path / "state")
+        assert llm.resume(cold(llm).restore(tmp_path / "state"), 31) == wanted[1][0]
 
 
 def test_when_preempted(path, llm, monkeypatch):
