@@ -1,5 +1,6 @@
 """The lm-eval back end, by itself on a tiny model and beside lm-eval's transformers back end on SmolLM2."""
 
+import functools
 import json
 import tomllib
 from importlib.metadata import EntryPoint
@@ -74,7 +75,7 @@ def both(smol_folder):
     pytest.importorskip("accelerate")
     from lm_eval.models.huggingface import HFLM
 
-    theirs = HFLM(str(smol_folder), dtype="float32", device="cpu", max_length=LENGTH)
+    theirs = HFLM(str(smol_folder), dtype="float32", device="cpu", max_length=LENGTH, batch_size=4)
     ours = LaminaLM(smol_folder, precision="exact", max_length=LENGTH)
     with ours.llm:
         yield ours, theirs
@@ -86,7 +87,9 @@ def test_the_entry_point_names_the_registered_model():
     assert entry.load() is lm_eval.api.registry.get_model("lamina")
 
 
-def test_the_command(path, tiny, tmp_path, capsys):
+def test_the_command(path, tiny, tmp_path, capsys, monkeypatch):
+    # Listing the tasks that come with lm-eval takes seconds.
+    monkeypatch.setattr("lm_eval.tasks.TaskManager", functools.partial(TaskManager, include_defaults=False))
     (tmp_path / "data.jsonl").write_text('{"text": "hello there"}\n')
     write_task(tmp_path, "mine", tmp_path / "data.jsonl", LAMBADA)
     flags = [
@@ -190,7 +193,7 @@ def test_log_likelihoods_match_transformers(both, shared_data, tmp_path, data, s
             ([sample["arguments"] for sample in samples], scores, results["results"]["task"]["acc,none"])
         )
     (texts, scores, accuracy), expected = found
-    print(f"{len(scores)} scores differ by at most {np.abs(scores - expected[1]).max():.2g}")
+    print(f"{len(scores)} scores differ by at most {np.abs(scores - expected[1]).max():.2g}")  # see with -rP
     assert len(scores) >= limit and (texts, accuracy) == (expected[0], expected[2])
     np.testing.assert_allclose(scores, expected[1], atol=1e-3, rtol=0)
 
@@ -199,7 +202,6 @@ def test_rolling_matches_transformers(both, shared_data):
     text = (shared_data / "evals/wiki.test.raw").read_text(encoding="utf-8")
     given = requests((text[:1200],), ("A short one.",))
     ours, theirs = (model.loglikelihood_rolling(given) for model in both)
-    print(ours, theirs)
     assert len(both[0].tok_encode(text[:1200])) > 2 * LENGTH
     np.testing.assert_allclose(ours, theirs, rtol=1e-5)
 

@@ -72,7 +72,8 @@ def write_gguf(
         except (struct.error, OverflowError, UnicodeError) as error:
             raise file_error(target, f"GGUF cannot store one of the metadata's values: {error}") from None
         writer.write_ti_data_to_file()
-        (file,) = writer.fout or ()
+        assert writer.fout
+        (file,) = writer.fout
         writer.write_padding(file, file.tell())
         for tensor in stored.values():
             for rows in tensor.chunks():
