@@ -138,7 +138,9 @@ class Intake:
                     time.perf_counter(),
                     isinstance(pair[0], str) and isinstance(last, str) and pair[0] == last,
                 )
+                earlier = before.ids
                 before, last = before if follows else self.prompt(pair[0], before.scope), pair[0]
+                follows = follows or before.ids == earlier
                 request = self._scoring(pair[0], pair[1], before)
                 request.tokenizing, request.follows = time.perf_counter() - start, follows
                 yield Job([request], functools.partial(score, request))
