@@ -232,3 +232,9 @@ def test_a_sliding_window_gives_transformers_attentions(tmp_path):
     with torch.no_grad():
         attentions = original(torch.tensor(ids)[None], output_attentions=True).attentions
     assert_close(seen["blk.1.pattern"], attentions[1][0].numpy(), 1e-4)
+
+
+@pytest.mark.slow
+def test_a_model_on_a_mesh_is_refused(tiny, refused):
+    with lamina.load(tiny[0], mesh={"tensor": 1}) as llm, refused("without a mesh"):
+        research.run(llm, PROMPT)

@@ -98,8 +98,8 @@ def _chunks(llm: LLM, text: str | Iterable[int], options: ImatrixOptions) -> np.
     if len(ids) < size:
         raise LaminaError(f"the text has {len(ids)} tokens, but one chunk needs {size}")
     chunks = np.array(ids[: len(ids) // size * size], np.int32).reshape(-1, size)[: options.chunks]
-    if tokenizer.encode("", add_eos=False):  # the model starts every text with BOS
-        chunks[:, 0] = tokenizer.bos_id
+    bos = tokenizer.encode("", add_eos=False)  # empty if the model adds none
+    chunks[:, : len(bos)] = bos
     return chunks
 
 
