@@ -104,7 +104,7 @@ class Document:
                 raise file_error(place, f"{'.'.join(map(str, keys)) or 'the config'} has no keys")
             if keys[-1:] == ("overrides",):  # metadata's own keys have dots
                 parts = [".".join(parts)]
-            step = _index(holder, parts.pop(0), place) if isinstance(holder, list) else parts.pop(0)
+            step: Any = _index(holder, parts.pop(0), place) if isinstance(holder, list) else parts.pop(0)
             keys = (*keys, step)
             if not parts:
                 break

@@ -13,6 +13,7 @@ from lamina.errors import LaminaError
 from lamina.loading.settings import file_error
 
 JOURNAL = "journal.jsonl"
+MARK = "lamina-journal"  # the only key of the first line
 OUTPUTS = ("results.json", "report.html", "samples", "plots")
 Entry = tuple[str, str, float, dict[str, Any]]  # a model, a task, seconds and a record
 
@@ -85,8 +86,10 @@ def _resume(file: BinaryIO, folder: Path, identity: dict[str, Any], has_outputs:
     file.seek(0)
     first, entries = file.readline(), []
     header, end = _parsed(first), len(first)
-    if not isinstance(header, dict) and (has_outputs or first.endswith(b"\n")):
-        raise _taken(folder, f"holds a {JOURNAL} whose first line is damaged")
+    opening = f'{{"{MARK}": '.encode()
+    is_ours = opening.startswith(first[: len(opening)])
+    if not is_ours or (header is None and (has_outputs or first.endswith(b"\n"))):
+        raise _taken(folder, f"holds a {JOURNAL} that is damaged, or is not Lamina's")
     for line in file:  # up to one that a kill or a power cut has torn
         match _parsed(line):
             case [str(), str(), float(), {"index": int()}] as entry:
@@ -96,8 +99,8 @@ def _resume(file: BinaryIO, folder: Path, identity: dict[str, Any], has_outputs:
                 break
     if not (entries or has_outputs):  # a run that scored nothing has nothing to lose
         file.truncate(0)
-        _append(file, json.dumps(identity))
-    elif change := difference(header, identity):
+        _append(file, json.dumps({MARK: identity}))
+    elif change := difference(header[MARK], identity):
         raise _taken(folder, f"holds the results of a different run: {change}")
     else:
         file.truncate(end)

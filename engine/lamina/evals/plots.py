@@ -86,7 +86,7 @@ def _figure(panels: list[tuple[list[Row], Axis]]) -> "Figure":
     size = max(4.2 * columns, 6), 3.3 * lines + 0.24 * math.ceil(len(labels) / legend_columns)
     figure = Figure(size, layout="constrained")
     for number, (rows, (label, places)) in enumerate(panels, 1):
-        axes, points = figure.add_subplot(lines, columns, number), []
+        axes, points = figure.add_subplot(lines, columns, number), list[Any]()
         for index, (row, marker) in enumerate(zip(rows, itertools.cycle(MARKERS))):
             x, y = (math.nan if value is None else value for value in (places[row["model"]], row["value"]))
             points.append(axes.errorbar(x, y, row["stderr"], fmt=marker, color=f"C{index % 10}", capsize=3))

@@ -66,7 +66,7 @@ def run(
         for stage in stages:
             _run_stage(stage, inputs, journal, progress and is_first)
         results = _results(inputs, loads, journal)
-        processes.together(lambda: folder and results.write(folder))
+        processes.together(lambda: results.write(folder) if folder else None)
     return results
 
 
