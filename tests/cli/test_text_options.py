@@ -48,6 +48,7 @@ def test_template_arguments_that_are_not_text(command, path):
     assert given == {"a": False, "b": 12, "c": "007", "d": "1 May"}
 
 
+@pytest.mark.slow
 def test_tools_and_a_profile(command, path):
     tools = json.dumps([{"name": "now"}])
     flags = ["--chat-template", QWEN, "--tools", tools, "--tool-choice=now", "--reasoning=false", "--profile"]
@@ -56,6 +57,7 @@ def test_tools_and_a_profile(command, path):
     assert "attention" in printed.err
 
 
+@pytest.mark.slow
 def test_filling_in_the_middle(tmp_path):
     names = ["<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>"]
     tokens, (pre, suf, mid) = TOKENS[:-1] + names, range(len(TOKENS) - 1, len(TOKENS) + 2)

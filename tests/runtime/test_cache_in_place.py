@@ -7,9 +7,8 @@ from lamina import Batch
 from tiny import write_tiny
 
 
-@pytest.mark.parametrize(
-    "kv_cache", ["bf16", *(pytest.param(name, marks=pytest.mark.slow) for name in ("f16", "q8_0/q4_0"))]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("kv_cache", ["f16", "bf16", "q8_0/q4_0"])
 def test_no_program_needs_a_copy_of_the_pool(tmp_path, kv_cache):
     path = write_tiny(tmp_path / "tiny.gguf", type="Q8_0", layers=1, heads=2, head_size=64)
     # The pool must be so large that even its scales outweigh a program's own work.
