@@ -18,7 +18,7 @@ BASE_HEADER = struct.Struct("<8siii")
 def read_hellaswag(path: str) -> list[Question]:
     """Six lines each: a context, the right ending's label, and four endings."""
     lines = [
-        (Place(path, number), line[:-1]) for number, line in enumerate(read_lines(path), 1) if line.strip()
+        (Place(path, number), line.strip()) for number, line in enumerate(read_lines(path), 1) if line.strip()
     ]
     tasks = [lines[start : start + HELLASWAG_LINES] for start in range(0, len(lines), HELLASWAG_LINES)]
     whole = [(task[1][0], [text for _, text in task[2:]], task[1][1]) for task in tasks if len(task) > 5]

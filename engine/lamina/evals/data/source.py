@@ -22,7 +22,7 @@ def local_file(path: str) -> Path:
 
 @functools.cache  # so that what is hashed is what was read
 def _download(path: str) -> Path:
-    from huggingface_hub import hf_hub_download
+    from huggingface_hub import errors, hf_hub_download
 
     from lamina.loading.hub import failure_cause
 
@@ -32,5 +32,7 @@ def _download(path: str) -> Path:
     kind = "dataset" if is_dataset else "model"
     try:
         return Path(hf_hub_download(repo, name, repo_type=kind, revision=revision and unquote(revision)))
+    except errors.RemoteEntryNotFoundError as error:
+        raise file_error(path, "no such file in the repo") from error
     except Exception as error:  # the hub's HTTP client, and so its exceptions, differ between versions
         raise file_error(path, failure_cause(error)) from error

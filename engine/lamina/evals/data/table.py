@@ -12,7 +12,7 @@ SAMPLED_ROWS = 50
 
 
 def read_table(path: str, lines: list[str], columns: Sequence[str]) -> Iterator[tuple[Place, dict[str, str]]]:
-    """The first row names the columns, unless `columns` does and that row does not repeat most of them."""
+    """The first row names the columns, unless `columns` does and that row does not repeat those names."""
     if stated := re.fullmatch(r"sep=(.)\n", lines[0]):  # Excel's
         lines = ["\n", *lines[1:]]
     rows = list(_cells(path, lines, stated[1] if stated else _delimiter(lines)))
@@ -20,7 +20,7 @@ def read_table(path: str, lines: list[str], columns: Sequence[str]) -> Iterator[
         return
     names = [cell.strip() for cell in rows[0][1]]
     repeated = {_plain(name) for name in names} & {_plain(name) for name in columns if len(name) > 1}
-    if columns and len(repeated) < min(2, len(columns)):
+    if columns and len(repeated) < 2 and names != list(columns):
         names = list(columns)
     else:
         place, _ = rows.pop(0)
@@ -31,7 +31,7 @@ def read_table(path: str, lines: list[str], columns: Sequence[str]) -> Iterator[
             raise place.error(f"the header names a column twice: {', '.join(named):.200}")
     for place, cells in rows:
         if len(cells) < len(names) or any(cells[len(names) :]):
-            raise place.error(f"{len(cells)} cells for {len(names)} columns: {', '.join(names):.200}")
+            raise place.error(f"the row's cells number {len(cells)}, but the columns are {names!s:.200}")
         yield place, dict(zip(names, cells, strict=False))
 
 

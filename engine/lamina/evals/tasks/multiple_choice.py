@@ -110,7 +110,7 @@ class TruthfulQA(MultipleChoice):
     prompt: Template = "Q: {{question}}\nA:"
 
     def metrics(self, records: Sequence[Record]) -> list[Metric]:
-        """With `choices: mc2_targets`, several answers are true, and MC2 is their share of the probability."""
+        """In `mc2_targets` several answers are true, and MC2 is their share of the probability."""
         if self.choices != "mc2_targets":
             return super().metrics(records)
         odds = [np.exp(np.subtract(record["logprobs"], max(record["logprobs"]))) for record in records]
