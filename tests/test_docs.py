@@ -17,7 +17,9 @@ def run_examples(page):
     return names
 
 
-@pytest.mark.parametrize("page", ["python", "functional", "cache", "sampling", "saving"])
+@pytest.mark.parametrize(
+    "page", ["python", "functional", "cache", "sampling", "saving", "research", "adapters"]
+)
 def test_a_page_runs(page, tmp_path, monkeypatch):
     write_tiny(tmp_path / "model.gguf", type="Q8_0")
     monkeypatch.chdir(tmp_path)

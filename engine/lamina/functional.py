@@ -5,7 +5,9 @@ from typing import Any
 
 import jax
 
+from lamina.errors import LaminaError
 from lamina.models.decoder import Cache, Decoder
+from lamina.models.overlay import Overlay
 from lamina.runtime.batch import MicroBatch, Run
 from lamina.runtime.sampling import Sampling, request_key, sample, sampling_for
 from lamina.runtime.setup import Setup
@@ -16,6 +18,7 @@ __all__ = [
     "Decoder",
     "MicroBatch",
     "Outputs",
+    "Overlay",
     "Run",
     "Sampling",
     "forward",
@@ -30,4 +33,7 @@ __all__ = [
 def load_model(source: str | os.PathLike[str], **options: Any) -> Decoder:
     """The weights alone, with no tokenizer, cache or scheduler. It takes the arguments of `lamina.load`."""
     with jax.set_mesh(None):
-        return Setup.open(source, options).load_weights()
+        setup = Setup.open(source, options)
+        if setup.adapters:
+            raise LaminaError("load_model takes no adapters; give them to the model, as in model(ids, lora=)")
+        return setup.load_weights()

@@ -16,6 +16,7 @@ from lamina.errors import LaminaError
 from lamina.models.decoder import Decoder
 from lamina.results import Completion, Piece, Score
 from lamina.runtime import saved, waiting
+from lamina.runtime.adapters import Adapters
 from lamina.runtime.answers import Answer
 from lamina.runtime.engine import Engine
 from lamina.runtime.intake import Intake, is_conversation, listed, refuse_errors
@@ -51,8 +52,11 @@ class LLM:
         self.chat_defaults = defaults_from(checkpoint.metadata)
         self._engine = Engine(setup.load_weights(), setup.budget, self.name)
         self._close = weakref.finalize(self, self._engine.close)
-        self._intake = Intake(self._engine, self.tokenizer, setup.options.prefix_cache, self.chat_defaults)
-        self.sequences = Sequences(self._engine, setup.fingerprint)
+        self.adapters = Adapters(self._engine, setup.adapters, setup.options)
+        self._intake = Intake(
+            self._engine, self.tokenizer, self.adapters, setup.options.prefix_cache, self.chat_defaults
+        )
+        self.sequences = Sequences(self._engine, self.adapters, setup.fingerprint)
 
     @property
     def model(self) -> Decoder:
@@ -107,9 +111,11 @@ class LLM:
             async for piece in pieces:
                 yield piece
 
-    def score(self, context: Prompt, continuations: Iterable[Prompt]) -> list[Score]:
-        """How likely each continuation is. The context is computed once."""
-        return self.score_batch((context, one) for one in listed(continuations, "continuations"))
+    def score(self, context: Prompt, continuations: Iterable[Prompt], **adapters: Any) -> list[Score]:
+        """How likely each continuation is. The context is computed once. Takes `lora` and `control`."""
+        return self.score_batch(
+            ((context, one) for one in listed(continuations, "continuations")), **adapters
+        )
 
     def score_batch(
         self,
@@ -117,13 +123,15 @@ class LLM:
         *,
         progress: bool | None = None,
         return_errors: bool = False,
+        **adapters: Any,
     ) -> list[Any]:
         """A `Score` for each pair of a context and a continuation."""
-        return self._gather(self._intake.scorings(listed(pairs, "pairs")), progress, return_errors)
+        jobs = self._intake.scorings(listed(pairs, "pairs"), self.adapters.choose(adapters))
+        return self._gather(jobs, progress, return_errors)
 
-    def logits(self, token_ids: Prompt) -> np.ndarray:
+    def logits(self, token_ids: Prompt, **adapters: Any) -> np.ndarray:
         """float32[tokens, vocabulary]. Row `i` predicts the token after `token_ids[i]`."""
-        return self._run(self._intake.all_logits(token_ids))
+        return self._run(self._intake.all_logits(token_ids, self.adapters.choose(adapters)))
 
     def decode(self, batch: Batch) -> np.ndarray:
         """Add a batch to `sequences`, and return the logits of its flagged entries."""

@@ -39,8 +39,9 @@ class ResumeState:
 
     scope: str  # where its pages are in the prefix cache
     surprises: list[float]  # for Mirostat
-    bans: list[tuple[int, int, bool]]  # a place in the output, a token banned there, and if it ended the phrase
+    bans: list[tuple[int, int, bool]]  # a place in the output, its banned token, and if that ended a phrase
     messages: list[Any] | None  # of a chat
+    adapters: str = ""  # a digest of those that it used
 
 
 @dataclasses.dataclass(frozen=True)

@@ -14,6 +14,7 @@ from lamina_ops.attention.api import (
 from lamina_ops.attention.encoding import Encoding
 from lamina_ops.attention.pages import KeyValuePages, Placement, default_cache_type
 from lamina_ops.backend import Backend, implementations
+from lamina_ops.low_rank.api import expand, shrink
 from lamina_ops.matmul.api import grouped_matmul, matmul, matmul_implementation, matmuls
 from lamina_ops.quant.formats import FORMATS
 from lamina_ops.quant.matrix import QuantizedMatrix
@@ -32,6 +33,7 @@ __all__ = [
     "causal_attention",
     "default_cache_type",
     "draw_tokens",
+    "expand",
     "grouped_matmul",
     "implementations",
     "matmul",
@@ -41,6 +43,7 @@ __all__ = [
     "paged_attention",
     "rms_norm",
     "rotate",
+    "shrink",
     "softmax_summary",
     "swiglu",
     "top_tokens",

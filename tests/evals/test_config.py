@@ -70,6 +70,13 @@ def test_a_list_is_a_sweep_and_names_say_what_differs(parse):
     assert [task.name for task in config.tasks] == ["perplexity", "perplexity stride=8", "speed"]
 
 
+def test_adapters_are_swept_by_name_or_by_path(parse, tmp_path):
+    options = "{adapters: {fr: fr.gguf}, default_lora: [null, 'fr:0.5', [fr, de.gguf]]}"
+    models = parse(f"models: [a.gguf]\nload: {options}\ntasks: [speed]").models
+    assert [m.options["default_lora"] for m in models] == [None, ("fr:0.5",), ("fr", f"{tmp_path}/de.gguf")]
+    assert models[0].options["adapters"] == {"fr": f"{tmp_path}/fr.gguf"}
+
+
 def test_overrides(parse):
     typed = ["tasks.0.chunks=3", "tasks.hellaswag.limit=null", "models.0.precision=[fast, exact]", "seed=7"]
     config = parse(CONFIG, *typed, "load.overrides.llama.rope.freq_base=5e5")
@@ -133,6 +140,7 @@ def test_text_stays_text(parse):
         ("q8_0", "[q8_0, q8_0]", ["line 3:", "b.gguf is given twice"]),
         ("- a.gguf", "- 7", ["line 2:", "not 7"]),
         ("    chunks", "\tchunks", ["line 8:", "not valid YAML", "spaces"]),
+        ("model: b", "model:\xa0b", ["line 4:", "non-breaking space"]),
         ("400}", "400", ["not valid YAML", "line 9"]),
         ("tasks:", "seed: -1\ntasks:", ["line 5:", "seed=-1"]),
         (CONFIG, "", ["models and tasks"]),

@@ -1,6 +1,7 @@
 """Whole runs: what they write, how they resume, and what they refuse."""
 
 import json
+import re
 import shutil
 import signal
 import socket
@@ -175,16 +176,19 @@ def test_other_results_are_never_overwritten(copy, refused, change, cause):
         ("models.1.model=missing.gguf", ["line 1", "missing.gguf"]),
         ("models.1.implementation=abacus", ["line 1", "abacus"]),
         ("models.1.chat_template=missing.jinja", ["line 1", "missing.jinja"]),
+        ("models.1.model=mute.gguf tasks.1.chat=true", ["line 5", "template"]),
+        ("models.1.default_lora=missing.gguf:0.5", ["line 1", "missing.gguf"]),
         ("models.1.context=16", ["context=16", "perplexity needs 32"]),
         ("tasks.0.data=short.txt", ["line 4", "for a.gguf", "short.txt"]),
-        ("tasks.1={type: kl, base: other.gguf, data: text.txt, context: 32}", ["another vocabulary"]),
+        ("tasks.1={type: kl,base: other.gguf,data: text.txt,context: 32}", ["another vocabulary"]),
     ],
 )
 def test_all_is_checked_before_a_model_loads(copy, refused, override, words):
     Path("short.txt").write_text("hello")
     write_tiny("other.gguf", metadata={"tokenizer.ggml.tokens": [*TOKENS[:-1], "<other>"]})
+    write_tiny("mute.gguf", metadata={"tokenizer.chat_template": "{% broken"})
     with refused(*words):
-        lamina.evals.run("config.yaml", "new", overrides=[override])
+        lamina.evals.run("config.yaml", "new", overrides=re.split("(?<!:) ", override))
     assert not Path("new").exists()
 
 

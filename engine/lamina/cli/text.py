@@ -41,7 +41,7 @@ def generate(
         Default: standard input.
     """
     prompt = text_or_input(prompt)
-    with lamina.load(model, **vars(loading)) as llm, _profiling(llm, profile):
+    with _load(model, loading, generating) as llm, _profiling(llm, profile):
         _show(llm.stream(prompt, **vars(generating.with_named_files())), json, generating.n)
 
 
@@ -67,7 +67,7 @@ def chat(
     messages: list[Any] = [] if system is None else [{"role": "system", "content": system}]
     interactive = prompt is None and sys.stdin.isatty()
     lines = _typed_lines() if interactive else (decoded(line).rstrip("\r\n") for line in sys.stdin.buffer)
-    with lamina.load(model, **vars(loading)) as llm, _profiling(llm, profile):
+    with _load(model, loading, generating) as llm, _profiling(llm, profile):
         for text in filter(str.strip, lines) if prompt is None else [prompt]:
             asked = [*messages, {"role": "user", "content": text}]
             try:
@@ -112,6 +112,12 @@ def tokenize(
         print("\n".join(f"{token}\t{tokenizer.piece(token)!r}" for token in ids))
     else:
         print(*ids)
+
+
+def _load(model: str, loading: LoadOptions, generating: GenerateOptions) -> "lamina.LLM":
+    """In --lora and --control, a path will do for a name."""
+    files = loading.adapter_files(generating.lora, generating.control)
+    return lamina.load(model, **vars(loading) | {"adapters": files})
 
 
 def _typed_lines() -> Iterator[str]:

@@ -5,9 +5,7 @@ import dataclasses
 import difflib
 import itertools
 import math
-import os
 from collections.abc import Collection, Iterator, Mapping
-from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
 import pydantic
@@ -15,8 +13,8 @@ import pydantic_core
 
 from lamina.errors import LaminaError
 from lamina.evals.document import Document, Keys
+from lamina.evals.paths import located, model_source
 from lamina.evals.tasks import TASKS, Task
-from lamina.loading.source import names_repo
 from lamina.options import LoadOptions
 from lamina.options.parsing import with_values
 
@@ -60,7 +58,7 @@ class Config:
         _refuse_unknown(document, (), top, ["models", "tasks", "load", *_fields(Bootstrap)])
         models, tasks = _models(document), _tasks(document)
         bases = {
-            task.name: Model(base, _source(document, keys, base), {}, keys)
+            task.name: Model(base, model_source(base, document.place(keys).folder), {}, keys)
             for index, task in enumerate(tasks)
             if (base := task.base_model) and (keys := ("tasks", index, "base"))
         }
@@ -96,50 +94,34 @@ def _models(document: Document) -> list[Model]:
         if len(models) + math.prod(map(len, axes.values())) > MAX_MODELS:
             raise document.error(keys, f"a config may sweep at most {MAX_MODELS:,} models")
         for chosen in itertools.product(*axes.values()):
-            options = {key: choice.value for key, choice in zip(axes, chosen, strict=True)}
-            written.append({key: choice.written for key, choice in zip(axes, chosen, strict=True)})
+            spelled, values, folders = (
+                dict(zip(axes, each, strict=True)) for each in zip(*chosen, strict=True)
+            )
+            options = located(values, folders)
+            written.append(spelled)
             name = options.pop("name", written[-1]["model"])
             models.append(Model(name, options.pop("model"), options, keys))
     names = _told_apart(document, [model.keys for model in models], [model.name for model in models], written)
     return [dataclasses.replace(model, name=name) for model, name in zip(models, names, strict=True)]
 
 
-_Choice = collections.namedtuple("_Choice", "written value")
+_Choice = collections.namedtuple("_Choice", "written value folder")
 
 
 def _choices(document: Document, keys: Keys, given: Any) -> list[_Choice]:
-    """No load option takes a list, so a list is a sweep."""
+    """A list is a sweep, except of `adapters`, which change nothing by being loaded."""
     key = str(keys[-1])
     if given == [] or (key == "name" and isinstance(given, list)):
         raise document.error(keys, f"{key} must be one value{' or a list of some' * (key != 'name')}")
-    choices = []
-    for index, written in enumerate(given if isinstance(given, list) else [given]):
-        where = (*keys, index) if isinstance(given, list) else keys
+    choices, is_sweep = [], isinstance(given, list) and key != "adapters"
+    for index, written in enumerate(given if is_sweep else [given]):
+        where, value = (*keys, index) if is_sweep else keys, written
         if key not in ("model", "name"):
             value = getattr(_build(document, keys[:-1], LoadOptions, {key: written}, where), key)
-            choices.append(_Choice(written, _located(key, value, document.place(where).folder)))
         elif not isinstance(written, str) or not written.strip() or not written.isprintable():
             raise document.error(where, f"{key} must be one line of text, not {written!r:.60}")
-        else:
-            choices.append(_Choice(written, written if key == "name" else _source(document, where, written)))
+        choices.append(_Choice(written, value, document.place(where).folder))
     return choices
-
-
-def _source(document: Document, keys: Keys, written: str) -> str:
-    folder = document.place(keys).folder
-    return written if names_repo(written, folder) else _absolute(written, folder)
-
-
-def _located(key: str, value: Any, folder: Path) -> Any:
-    """A template may be a file, but also a name or Jinja text."""
-    if value is None or key not in ("tokenizer", "chat_template"):
-        return value
-    path = _absolute(value, folder)
-    return path if key == "tokenizer" or os.path.isfile(path) else value  # noqa: PTH113 (Path's may raise)
-
-
-def _absolute(path: str, folder: Path) -> str:
-    return str(folder / os.path.expanduser(path))  # noqa: PTH111 (Path's raises on ~typo)
 
 
 def _tasks(document: Document) -> list[Task]:

@@ -124,9 +124,10 @@ class Document:
         except yaml.MarkedYAMLError as error:
             mark, began = error.problem_mark, error.context_mark
             context = f"{error.context} on line {began.line + 1}: " if began and not keys else ""
-            tabs = "; indent with spaces" * ("'\\t'" in str(error.problem))
+            hint = "; indent with spaces" * ("'\\t'" in str(error.problem))
+            hint += "; it holds a non-breaking space" * ("\xa0" in str(mark and mark.buffer))
             raise file_error(
-                self._at(place, mark), f"not valid YAML: {context}{error.problem}{tabs}"
+                self._at(place, mark), f"not valid YAML: {context}{error.problem}{hint}"
             ) from None
         except yaml.reader.ReaderError as error:
             raise file_error(place, f"not UTF-8 text: {error.reason} at byte {error.position}") from None

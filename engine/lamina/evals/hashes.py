@@ -20,6 +20,8 @@ def model_files(checkpoint: Checkpoint, options: LoadOptions) -> list[Path]:
         from lamina.loading.transformers.tokenizer import TOKENIZER_FILES  # GGUF files need none of it
 
         named += [folder / name for folder in sorted(folders) for name in (CONFIG, *TOKENIZER_FILES)]
+    for path in map(Path, options.adapter_files().values()):
+        named += sorted(path.glob("adapter_*")) if path.is_dir() else [path]  # a PEFT folder, or a file
     return [*checkpoint.files, *(path for path in named if path.is_file())]
 
 

@@ -45,7 +45,8 @@ class Inputs:
         for key, files in ("models", self.model_hashes), ("tasks", self.task_hashes):
             entries = {entry.pop("name"): entry for entry in resolved[key]}
             for name, entry in entries.items():
-                entry["SHA-256"] = {Path(path).name: digest for path, digest in files[name].items()}
+                numbered = enumerate(files[name].items())  # as files in different folders may share a name
+                entry["SHA-256"] = {f"file {n}, {Path(path).name}": digest for n, (path, digest) in numbered}
             resolved |= {key: entries, f"the order of {key}": list(entries)}
         return resolved
 

@@ -113,6 +113,8 @@ class Planner:
         with inputs.blaming(("tasks", inputs.config.tasks.index(task)), f"for {model.name}"):
             if (key := (id(tokenizer), task.name)) not in self._samples:
                 self._samples[key] = task.samples(data, tokenizer)
+            if getattr(task, "chat", False):  # a template that is missing or broken
+                tokenizer.apply_chat([{"role": "user", "content": "Hello"}])
             if named := inputs.config.bases.get(task.name):
                 inherited = {key: model.options[key] for key in BASE_INHERITS if key in model.options}
                 base = self._checked(self._setup(named, task.base_options(data) | inherited))

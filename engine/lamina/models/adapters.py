@@ -55,7 +55,7 @@ class LoRA(Module):
 
         The scale is `alpha / rank`, and by default 1.
         """
-        base, matrices = base_of(model), {}
+        base, matrices = base_of(model), dict[str, LowRank]()
         if not isinstance(rank, numbers.Integral) or not 1 <= rank <= MAX_RANK:
             raise LaminaError(f"the rank must be an integer from 1 to {MAX_RANK}, not {rank!r:.40}")
         key = jax.random.key(key) if isinstance(key, int) else key
@@ -78,7 +78,7 @@ class LoRA(Module):
         """
         base = None if model is None else base_of(model)
         with _reading(path) as found:
-            if not found.is_dir() and found.suffix not in (".safetensors", ".json"):
+            if not _is_peft(found):
                 architecture, factors = gguf_files.read_lora(found)
             elif base is None:
                 raise file_error(path, "a PEFT adapter needs its model, as in LoRA.load(path, model)")
@@ -92,13 +92,12 @@ class LoRA(Module):
         check_finite(lora, path)
         return lora
 
-    def save(self, path: PathLike) -> None:
+    def save(self, path: PathLike, *, overwrite: bool = False) -> None:
         """As a GGUF adapter in float32, which llama.cpp reads too."""
         self.check(None, path)
         check_finite(self, path)
-        gguf_files.write_lora(
-            Path(path), self.architecture, {name: self.factors(name) for name in self.matrices}
-        )
+        factors = {name: self.factors(name) for name in self.matrices}
+        gguf_files.write_lora(path, self.architecture, factors, overwrite)
 
     def factors(self, name: str) -> Factors:
         """On the host, in float32."""
@@ -148,11 +147,11 @@ class ControlVector(Module):
         check_finite(control, path)
         return control
 
-    def save(self, path: PathLike, model_hint: str = "llama") -> None:
+    def save(self, path: PathLike, model_hint: str = "llama", *, overwrite: bool = False) -> None:
         """As llama.cpp's file, which has no place for row 0."""
         self.check(None, path)
         check_finite(self, path)
-        gguf_files.write_control(Path(path), np.asarray(self.directions, np.float32), model_hint)
+        gguf_files.write_control(path, np.asarray(self.directions, np.float32), model_hint, overwrite)
 
     def only(self, first: int, last: int | None = None) -> "ControlVector":
         """With zeros outside the layers from `first` to `last`, both included."""
@@ -161,7 +160,7 @@ class ControlVector(Module):
         return ControlVector(jnp.where(kept, self.directions, 0))
 
     def check(self, base: BaseModel | None, label: PathLike = "the control vector") -> None:
-        shape = getattr(self.directions, "shape", ())
+        shape: tuple[int, ...] = getattr(self.directions, "shape", ())
         if len(shape) != 2 or 0 in shape:
             raise file_error(label, f"directions must be an array of [layers, width], not of {shape}")
         if base and (shape[0] > base.layers or shape[1] != base.width):
@@ -172,6 +171,13 @@ class ControlVector(Module):
 
     def __repr__(self) -> str:
         return f"<ControlVector: {getattr(self.directions, 'shape', self.directions)}>"
+
+
+def load_adapter(path: PathLike, base: BaseModel) -> LoRA | ControlVector:
+    """Whichever kind the file holds."""
+    with _reading(path) as found:
+        is_control = not _is_peft(found) and gguf_files.holds_control(found)
+    return (ControlVector if is_control else LoRA).load(path, base)
 
 
 def base_of(model: Any) -> BaseModel:
@@ -189,6 +195,10 @@ def check_finite(adapter: LoRA | ControlVector, label: PathLike) -> None:
     for place, values in jax.tree.leaves_with_path(adapter):
         if not np.isfinite(np.asarray(values, np.float32)).all():
             raise file_error(label, f"{jax.tree_util.keystr(place)[1:]} holds NaN or infinity")
+
+
+def _is_peft(path: Path) -> bool:
+    return path.is_dir() or path.suffix in (".safetensors", ".json")
 
 
 def _matching(base: BaseModel, targets: Iterable[str]) -> list[str]:

@@ -10,10 +10,11 @@ from jax.sharding import PartitionSpec as P
 from jaxtyping import Array, Float, Int
 
 import lamina_ops as ops
-from lamina.loading.adapters.base import BaseModel
+from lamina.loading.adapters.base import OUTPUT, BaseModel
 from lamina.models.blueprint import Blueprint
 from lamina.models.layers import Attention, Hidden, Norm, Pass, Tap, no_tap
 from lamina.models.module import Module, find
+from lamina.models.overlay import Overlay
 from lamina.models.rope import Rope
 from lamina.models.sharding import TENSOR, Cut, Sharding
 from lamina.models.stores import Slots, Store
@@ -101,7 +102,9 @@ class Decoder(Module):
         layers = zip(self.blocks, cache, taken, strict=True)
         return tuple(block.store.put(state, slots, part, self.axis) for block, state, part in layers)
 
-    def embed(self, tokens: Int[Array, " tokens"]) -> Hidden:
+    def embed(self, tokens: Int[Array, " tokens"], overlay: Overlay | None = None) -> Hidden:
+        if overlay:
+            return overlay.embed(tokens, self.embed(tokens), self.backend)
         if self.sharding:
             return self.sharding.run(Decoder.embed, (P(),), P())(self, tokens)
         if self.axis is None:
@@ -124,34 +127,48 @@ class Decoder(Module):
             "attention": ", ".join(sorted({layer.implementation(self.backend) for layer in layers})),
         }
 
-    def __call__(self, tokens: Int[Array, " tokens"] | Hidden, tap: Tap = no_tap) -> Logits:
-        """The logits after each of some ids, or of some input embeddings."""
-        tokens = jnp.asarray(tokens)
-        if self.sharding:
-            return self.sharding.run(lambda shard, tokens: shard(tokens, tap), (P(),), P())(self, tokens)
-        x = tokens if tokens.ndim == 2 else self.embed(tokens)
-        run = Pass(self.backend, self.rope(jnp.arange(len(x))[None]), tap=tap, axis=self.axis)
-        return self.run(x, (None,) * len(self.blocks), run)[0]
+    def __call__(
+        self,
+        tokens: Int[Array, " tokens"] | Hidden,
+        tap: Tap = no_tap,
+        *,
+        lora: Any = None,
+        control: Any = None,
+    ) -> Logits:
+        """The logits after each of some ids, or of some input embeddings. See `Overlay.of` for adapters."""
+
+        def logits(model: Decoder, tokens: jax.Array, overlay: Overlay | None) -> Logits:
+            x = tokens if tokens.ndim == 2 else model.embed(tokens, overlay)
+            rotation = model.rope(jnp.arange(len(x))[None])
+            run = Pass(model.backend, rotation, tap=tap, axis=model.axis, overlay=overlay)
+            return model.run(x, (None,) * len(model.blocks), run)[0]
+
+        call = self.sharding.run(logits, (P(), P()), P()) if self.sharding else logits
+        return call(self, jnp.asarray(tokens), Overlay.of(self, lora, control))
 
     def run(
         self, x: Hidden, cache: Cache, run: Pass, outputs: tuple[jax.Array, jax.Array] | None = None
     ) -> tuple[Logits, Cache]:
         """`outputs` are the rows that need logits, and how many of those are live. None stands for all."""
         x, states = run.tap("embeddings", x), []
-        for block, state in zip(self.blocks, cache, strict=True):
+        for layer, (block, state) in enumerate(zip(self.blocks, cache, strict=True)):
             with jax.named_scope(block.name):
                 x, state = block.mix(x, state, run)
                 x = run.tap(f"{block.name}.middle", x)
                 states.append(state)
                 if outputs is not None and len(states) == len(cache):  # no later block needs the other rows
-                    x, run = x[outputs[0]], dataclasses.replace(run, live=outputs[1])
-                x = run.tap(f"{block.name}.residual", block.feed_forward(x, run))
+                    overlay = run.overlay and run.overlay.at(outputs[0])
+                    x, run = x[outputs[0]], dataclasses.replace(run, live=outputs[1], overlay=overlay)
+                x = block.feed_forward(x, run)
+                x = run.overlay.steer(layer, x, run.backend, run.live) if run.overlay else x
+                x = run.tap(f"{block.name}.residual", x)
         return self.unembed(x, run), tuple(states)
 
     def unembed(self, x: Hidden, run: Pass) -> Logits:
         """The final norm, then the output matrix."""
         matrix = self.embedding if self.output is None else self.output
-        logits = ops.matmul(run.tap("output_input", self.norm(x, run)), matrix, run.backend, live=run.live)
+        x = run.tap("output_input", self.norm(x, run))
+        logits = ops.matmul(x, matrix, run.backend, live=run.live)
         if self.axis is not None:
             logits = jax.lax.all_gather(logits, self.axis, axis=1, tiled=True)[:, : self.vocabulary_size]
-        return logits
+        return run.overlay.project(OUTPUT, x, logits, run.backend, run.live) if run.overlay else logits

@@ -9,6 +9,7 @@ from jaxtyping import Array, Float, Int
 import lamina_ops as ops
 from lamina.models.blueprint import Blueprint
 from lamina.models.module import Module
+from lamina.models.overlay import Overlay
 from lamina.models.rope import Rotation
 from lamina.models.sharding import Cut
 from lamina.models.stores import KeyValueStore
@@ -31,6 +32,7 @@ class Pass:
     placements: tuple[ops.Placement, ...] = ()  # one for each group of the cache
     tap: Tap = no_tap  # sees each named activation, and returns what takes its place
     axis: str | None = None  # under `shard_map`, the mesh axis that splits the heads and the hidden units
+    overlay: Overlay | None = None  # with scales for each row
 
 
 class Norm(Module):
@@ -45,27 +47,32 @@ class Norm(Module):
 
 
 class Linear(Module):
+    settings = ("name", "cut")
+
     def __init__(self, blueprint: Blueprint, name: str, outputs: int, inputs: int, cut: Cut) -> None:
-        self.weight = blueprint.matrix(f"{name}.weight", outputs, inputs, cut)
+        self.name, self.cut = f"{name}.weight", cut
+        self.weight = blueprint.matrix(self.name, outputs, inputs, cut)
         bias, bias_cut = f"{name}.bias", cut if cut.axis == 0 else None
         self.bias = blueprint.vector(bias, outputs, bias_cut) if blueprint.has(bias) else None
 
-    def biased(self, y: jax.Array) -> jax.Array:
+    def finish(self, x: jax.Array, y: jax.Array, run: Pass) -> jax.Array:
+        """Add the bias and the adapters to `y`, which the matrix made of `x`."""
+        if run.overlay:
+            y = run.overlay.project(self.name, x, y, run.backend, run.live, self.cut if run.axis else None)
         return y if self.bias is None else y + self.bias
 
     def add_to(self, residual: Hidden, x: jax.Array, run: Pass) -> Hidden:
         """`residual + self(x)`, where a mesh axis may split the inputs."""
         if run.axis is None:
-            return self.biased(ops.matmul(x, self.weight, run.backend, residual, run.live))
-        return self.biased(
-            residual + jax.lax.psum(ops.matmul(x, self.weight, run.backend, None, run.live), run.axis)
-        )
+            return self.finish(x, ops.matmul(x, self.weight, run.backend, residual, run.live), run)
+        product = ops.matmul(x, self.weight, run.backend, None, run.live)
+        return self.finish(x, residual + jax.lax.psum(product, run.axis), run)
 
 
 def project(x: Hidden, linears: list[Linear], run: Pass) -> list[jax.Array]:
     """Each linear layer's output for the same input."""
     products = ops.matmuls(x, [linear.weight for linear in linears], run.backend, run.live)
-    return [linear.biased(product) for linear, product in zip(linears, products, strict=True)]
+    return [linear.finish(x, product, run) for linear, product in zip(linears, products, strict=True)]
 
 
 class Attention(Module):

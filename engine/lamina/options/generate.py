@@ -6,6 +6,7 @@ import pydantic
 from pydantic import Field
 from pydantic.dataclasses import dataclass
 
+from lamina.options.adapters import AdapterOptions
 from lamina.options.constraints import ConstraintOptions
 from lamina.options.sampling import SamplingOptions
 from lamina.options.tools import ToolOptions
@@ -39,7 +40,7 @@ class DrawOptions(ConstraintOptions, SamplingOptions):
 
 
 @dataclass(frozen=True, kw_only=True)
-class GenerateOptions(OverflowOptions, DrawOptions):
+class GenerateOptions(AdapterOptions, OverflowOptions, DrawOptions):
     max_tokens: Annotated[int, Field(ge=0)] | None = None
     """The most tokens to generate. Default: until the model stops or the context is full."""
     n: Annotated[int, Field(ge=1, le=65536)] | None = None

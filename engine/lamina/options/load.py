@@ -7,6 +7,7 @@ import pydantic
 from pydantic import Field
 from pydantic.dataclasses import dataclass
 
+from lamina.options.adapters import AdapterFiles
 from lamina.options.cache import CacheOptions
 from lamina.options.text import TextOptions
 
@@ -24,7 +25,7 @@ def _unless_mesh(value: Any, validate: pydantic.ValidatorFunctionWrapHandler) ->
 
 
 @dataclass(frozen=True, kw_only=True)
-class LoadOptions(CacheOptions, TextOptions):
+class LoadOptions(AdapterFiles, CacheOptions, TextOptions):
     context: Annotated[int, Field(ge=1, le=1 << 24)] | None = None
     """The most tokens in a prompt and its output together. Default: the model's own, up to 4096."""
     max_sequences: Annotated[int, Field(ge=1, le=4096)] = 16

@@ -84,7 +84,7 @@ def run(
     rows = padded_length(len(given))
     _check_room(model, tap, rows)
     padded = resized(given, (rows, *given.shape[1:]))
-    logits = model(padded, with_patterns(model, tap, tap.touched), **adapters)
+    logits = model(padded, with_patterns(model, tap, tap.touched), **llm.adapters.as_objects(adapters))
     ids = given.tolist() if given.ndim == 1 else []
     tokens = [llm.tokenizer.piece(token) for token in ids]
     return Trace(tap.captured, resized(logits, (len(given), logits.shape[1])), ids, tokens)

@@ -76,9 +76,10 @@ def importance_matrix(
     model, settings = whole_model(llm), parse(ImatrixOptions, options)
     chunks, totals = _chunks(llm, text, settings), dict[str, np.ndarray]()
     readers = _readers(model, settings.output_matrix)
+    adapters = llm.adapters.as_objects({})
     with progress_bar(len(chunks), progress) as advance:
         for index, chunk in enumerate(chunks):
-            for name, moments in jax.device_get(_moments(model, chunk)).items():
+            for name, moments in jax.device_get(_moments(model, chunk, adapters)).items():
                 if not np.isfinite(moments).all():
                     raise LaminaError(f"{llm.name}: {name} holds NaN or infinity in chunk {index}")
                 totals[name] = totals.get(name, 0) + moments.astype(np.float64)
@@ -115,9 +116,9 @@ def _readers(model: Decoder, with_output: bool) -> dict[str, str]:
 
 
 @jax.jit
-def _moments(model: Decoder, ids: jax.Array) -> dict[str, jax.Array]:
+def _moments(model: Decoder, ids: jax.Array, adapters: dict[str, Any]) -> dict[str, jax.Array]:
     """The logits are unused, so they are never computed."""
     seen: dict[str, jax.Array] = {}
-    model(ids, seen.setdefault)
+    model(ids, seen.setdefault, **adapters)
     inputs = {name: seen[name].reshape(len(ids), -1) for name in _readers(model, True).values()}
     return {name: jax.numpy.stack([x.sum(0), (x * x).sum(0)]) for name, x in inputs.items()}

@@ -15,6 +15,7 @@ from lamina.errors import LaminaError
 from lamina.llm import LLM
 from lamina.models.decoder import Decoder
 from lamina.models.layers import Pass
+from lamina.models.overlay import Overlay
 from lamina.research.activations import Edits, run
 from lamina.research.prompts import padded_length, resized
 
@@ -67,12 +68,12 @@ def logit_lens(
     (count, vocabulary), target_id = trace.logits.shape, _target_id(llm, target)
     if not isinstance(top, numbers.Integral) or not 1 <= top <= vocabulary:
         raise LaminaError(f"top must be an integer from 1 to {vocabulary}, not {top!r:.40}")
-    layers = []
+    layers, overlay = [], Overlay.of(llm, llm.adapters.as_objects(adapters)["lora"])
     for name, residual in trace.items():
         if not np.isfinite(residual).all():
             raise LaminaError(f"{llm.name}: {name} holds NaN or infinity")
         padded = resized(residual, (padded_length(count), residual.shape[1]))
-        layers.append(_read(llm.model, padded, count, target_id, int(top)))
+        layers.append(_read(llm.model, overlay, padded, count, target_id, int(top)))
     ids, logprobs, target_logprobs, ranks = (np.stack(part)[:, :count] for part in zip(*layers, strict=True))
     piece = functools.cache(llm.tokenizer.piece)
     pieces = [[[*map(piece, best)] for best in layer] for layer in ids.tolist()]
@@ -93,10 +94,12 @@ def _target_id(llm: LLM, target: str | int | None) -> int:
 
 
 @functools.partial(jax.jit, static_argnames="top")
-def _read(model: Decoder, residual: jax.Array, live: Any, target: Any, top: int) -> tuple[jax.Array, ...]:
+def _read(
+    model: Decoder, overlay: Overlay | None, residual: jax.Array, live: Any, target: Any, top: int
+) -> tuple[jax.Array, ...]:
     """The logits of one layer are reduced on the device, and never kept."""
     rows, backend = len(residual), model.backend
-    logits = model.unembed(residual, Pass(backend, model.rope(jnp.arange(rows)[None]), live))
+    logits = model.unembed(residual, Pass(backend, model.rope(jnp.arange(rows)[None]), live, overlay=overlay))
     ids = ops.top_tokens(logits, jnp.full(rows, top), top, backend, live)
     _, log_total = ops.softmax_summary(logits, backend, live)
     ranks = 1 + (logits > logits[:, target, None]).sum(1)

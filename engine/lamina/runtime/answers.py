@@ -100,7 +100,13 @@ class Answer:
             dropped=request.window.span,
             settings=options,
             timings=timings(request),
-            state=ResumeState(request.prompt.scope, request.surprises, request.bans, self._messages),
+            state=ResumeState(
+                request.prompt.scope,
+                request.surprises,
+                request.bans,
+                self._messages,
+                request.prompt.adapters.digest,
+            ),
         )
 
 

@@ -9,6 +9,7 @@ import jax
 import numpy as np
 from jaxtyping import ArrayLike, Float, Int
 
+from lamina.models.overlay import Overlay
 from lamina.runtime.sampling import Sampling
 
 
@@ -58,6 +59,7 @@ class MicroBatch:
     live_outputs: Int[Any, ""]
     sampling: Sampling = dataclasses.field(default_factory=Sampling)  # for each output
     embeddings: Float[ArrayLike, "tokens width"] | None = None  # read where a token is negative
+    overlay: Overlay | None = None  # LoRA adapters and control vectors
 
     @classmethod
     def pack(

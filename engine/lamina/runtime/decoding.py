@@ -11,6 +11,7 @@ from lamina.runtime.flight import NOT_FINITE
 from lamina.runtime.history import History, Stretch
 from lamina.runtime.plan import Plan
 from lamina.runtime.programs import on_host
+from lamina.runtime.selection import Selection
 
 
 class Decoding:
@@ -21,8 +22,10 @@ class Decoding:
         engine: Engine,
         histories: dict[int, History],
         embeddings: dict[int, np.ndarray],
+        adapters: Selection,
         is_cancelled: Callable[[], bool],
     ) -> None:
+        self._adapters = adapters
         self._engine, self._histories, self._embeddings = engine, histories, embeddings
         self._is_cancelled, self._budget, self._scheduler = is_cancelled, engine.budget, engine.schedulers[0]
         self._pool, self._page_table = self._scheduler.pool, np.zeros(engine.budget.table_shape, np.int32)
@@ -81,6 +84,7 @@ class Decoding:
             raise LaminaError("the batch was cancelled")
         plan, replicas = self._plan, self._engine.replicas
         if plan.tokens:
+            plan.adapters = dict.fromkeys(plan.sequences if self._adapters else (), self._adapters)
             sizes = self._budget.bucket_for(len(plan.tokens), len(plan.outputs))
             outputs = self._engine.programs.run(
                 [plan, *[Plan()] * (replicas - 1)], [self._page_table] * replicas, sizes

@@ -8,7 +8,7 @@ import random
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, TypeVar
 
 import jax
@@ -25,7 +25,7 @@ from lamina.runtime.memory import ReplicaMemory
 from lamina.runtime.plan import Plan
 from lamina.runtime.programs import Programs
 from lamina.runtime.request import Request
-from lamina.runtime.scheduler import Scheduler
+from lamina.runtime.scheduler import Scheduler, Seat
 
 Result = TypeVar("Result")
 
@@ -79,6 +79,9 @@ class Engine:
         """Compile, by running with nothing to do, every program that a step of these sizes may need."""
         flight = Flight([Plan() for _ in self.schedulers], self.schedulers, self.budget, (tokens, outputs))
         flight.start(self.programs)
+        if self.programs.kept:
+            flight.plans[0].adapters[0] = self.programs.kept
+            flight.start(self.programs)
         flight.redraw(self.programs, always=True)
         memory = self.schedulers[0].pool.memory
         memory.write(0, memory.to_host(memory.read(0)))
@@ -139,16 +142,14 @@ class Engine:
         plans = [scheduler.plan() for scheduler in self.schedulers]
         if any(plan.tokens for plan in plans):
             self._flights.append(flight := Flight(plans, self.schedulers, self.budget))
-            if not self.programs.is_compiled(*flight.sizes):
+            later = (seat.request.prompt.adapters for seat in self._seats())
+            if not self.programs.is_compiled(flight.sizes, self.programs.shelf_for(plans, later)):
                 self._land(leave=1)  # a token that is ready must not wait for the compiler
             flight.start(self.programs)
             self._land(leave=1)
             flight.redraw(self.programs)
             if compiling := self.programs.compiler.seconds - compiled:
-                for request in {
-                    *self._started(),
-                    *(s.request for one in self.schedulers for s in one.waiting),
-                }:
+                for request in {*self._started(), *(seat.request for seat in self._seats())}:
                     request.compiling += compiling
         elif self._flights:
             self._land()
@@ -182,6 +183,10 @@ class Engine:
             errand.reply.put((None, as_exception(error)))
             if not isinstance(error, LaminaError):
                 raise
+
+    def _seats(self) -> Iterator[Seat]:
+        for scheduler in self.schedulers:
+            yield from (*scheduler.running, *scheduler.waiting)
 
     def _started(self) -> list[Request]:
         in_flight = [seat for flight in self._flights for plan in flight.plans for seat in plan.owners]

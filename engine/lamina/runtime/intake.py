@@ -11,11 +11,13 @@ from lamina.errors import LaminaError
 from lamina.options import ChatOptions, GenerateOptions, parse
 from lamina.options.parsing import with_values
 from lamina.results import Completion
+from lamina.runtime.adapters import Adapters
 from lamina.runtime.answers import Answer, score
 from lamina.runtime.engine import Engine
 from lamina.runtime.generation import Generation
 from lamina.runtime.history import input_id
 from lamina.runtime.request import Prompt, Request
+from lamina.runtime.selection import Selection
 from lamina.runtime.waiting import Job
 from lamina.text import Tokenizer
 from lamina.text.constraints import Constraints
@@ -26,10 +28,15 @@ SHARED = ""  # the scope of the prefix cache
 
 class Intake:
     def __init__(
-        self, engine: Engine, tokenizer: Tokenizer, prefix_cache: bool, chat_defaults: Mapping[str, Any]
+        self,
+        engine: Engine,
+        tokenizer: Tokenizer,
+        adapters: Adapters,
+        prefix_cache: bool,
+        chat_defaults: Mapping[str, Any],
     ) -> None:
         self.tokenizer, self.constraints = tokenizer, Constraints(tokenizer)
-        self._engine, self._context = engine, engine.budget.context
+        self._engine, self._adapters, self._context = engine, adapters, engine.budget.context
         self._prefix_cache, self._chat_defaults = prefix_cache, chat_defaults
 
     def scope(self, private: bool = False) -> str:
@@ -42,10 +49,9 @@ class Intake:
         )
 
     def settings(self, options: Mapping[str, Any], is_chat: bool) -> GenerateOptions:
+        given = self._adapters.by_name(options)
         return (
-            parse(ChatOptions, {**self._chat_defaults, **options})
-            if is_chat
-            else parse(GenerateOptions, options)
+            parse(ChatOptions, {**self._chat_defaults, **given}) if is_chat else parse(GenerateOptions, given)
         )
 
     def prompt(self, given: Any, scope: str) -> Prompt:
@@ -74,6 +80,7 @@ class Intake:
         if options.suffix is not None:
             given = self._infill(given, options.suffix)
         prompt = Prompt(turn.prompt_ids, {}, self.scope()) if turn else self.prompt(given, self.scope())
+        prompt = prompt._replace(adapters=self._adapters.select(options))
         samples = [
             with_values(options, n=None, sample_index=options.sample_index + index)
             for index in range(options.n or 1)
@@ -95,7 +102,8 @@ class Intake:
         self, items: Iterable[Any], options: Mapping[str, Any], is_chat: bool | None
     ) -> Iterator[Job | LaminaError]:
         """An item may also be a dict of `prompt` or `messages`, and options of its own."""
-        common = functools.cache(functools.partial(self.settings, options))
+        named = self._adapters.by_name(options)  # once, as it reads every value of an adapter object
+        common = functools.cache(functools.partial(self.settings, named))
         for item in items:
             try:
                 own = dict(item) if isinstance(item, Mapping) else {}
@@ -103,7 +111,7 @@ class Intake:
                     raise LaminaError("a request that is a dict needs either a prompt or messages")
                 chat = "messages" in own if own else is_conversation(item) if is_chat is None else is_chat
                 given = own.pop(*kinds) if own else item
-                yield self.generating(given, self.settings({**options, **own}, chat) if own else common(chat))
+                yield self.generating(given, self.settings({**named, **own}, chat) if own else common(chat))
             except LaminaError as error:
                 yield error
 
@@ -126,9 +134,12 @@ class Intake:
                 "a completion does not keep its input embeddings; decode them with a Batch instead"
             )
         self.tokenizer.check_ids(completion.token_ids)
-        return self.prompt(completion.prompt_ids, completion.state.scope)
+        adapters = self._adapters.select(completion.settings)
+        if adapters.digest != completion.state.adapters:
+            raise LaminaError("the completion was made with adapters whose names now stand for other values")
+        return self.prompt(completion.prompt_ids, completion.state.scope)._replace(adapters=adapters)
 
-    def scorings(self, pairs: Iterable[Any]) -> Iterator[Job | LaminaError]:
+    def scorings(self, pairs: Iterable[Any], adapters: Selection) -> Iterator[Job | LaminaError]:
         last, before = None, Prompt([], {}, self.scope())
         for pair in pairs:
             try:
@@ -141,7 +152,7 @@ class Intake:
                 earlier = before.ids
                 before, last = before if follows else self.prompt(pair[0], before.scope), pair[0]
                 follows = follows or before.ids == earlier
-                request = self._scoring(pair[0], pair[1], before)
+                request = self._scoring(pair[0], pair[1], before._replace(adapters=adapters))
                 request.tokenizing, request.follows = time.perf_counter() - start, follows
                 yield Job([request], functools.partial(score, request))
             except LaminaError as error:
@@ -162,8 +173,8 @@ class Intake:
             raise LaminaError("no token comes before the continuation's first, so nothing predicts it")
         return Request(self._fitting(before._replace(ids=ids)), first - 1, len(ids) - 1)
 
-    def all_logits(self, given: Any) -> Job:
-        prompt = self._fitting(self.prompt(given, self.scope()))
+    def all_logits(self, given: Any, adapters: Selection) -> Job:
+        prompt = self._fitting(self.prompt(given, self.scope()))._replace(adapters=adapters)
         request = Request(prompt, 0, len(prompt.ids))
         request.logits = np.empty((len(prompt.ids), len(self.tokenizer)), np.float32)
         return Job([request], lambda: request.logits)

@@ -10,12 +10,14 @@ import numpy as np
 from lamina.runtime.batch import MicroBatch, Rows, Run, padded
 from lamina.runtime.request import GREEDY
 from lamina.runtime.sampling import ROW_SIZE, plain_sampling
+from lamina.runtime.selection import Selection
 
 
 class Plan(Rows):
     def __init__(self) -> None:
         super().__init__()
         self.embeddings: dict[int, np.ndarray] = {}  # by row
+        self.adapters: dict[int, Selection] = {}  # by sequence, for those that use some
         # For each output: whose it is, its plain sampler's row, its draw's number, and the token to score.
         self.owners: list[Any] = []
         self.settings: list[bytes] = []

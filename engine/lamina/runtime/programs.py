@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -13,19 +13,21 @@ from jax.experimental import multihost_utils
 from jax.sharding import PartitionSpec as P
 
 from lamina.models.decoder import Cache, Decoder
+from lamina.models.overlay import Overlay
 from lamina.models.sharding import DATA, TENSOR
 from lamina.runtime.budget import Budget
 from lamina.runtime.compiler import Compiler
 from lamina.runtime.plan import Plan, unpacked
 from lamina.runtime.request import PENDING
 from lamina.runtime.sampling import Sampling, sample
+from lamina.runtime.selection import Loaded, Selection, Shelf, Use
 from lamina.runtime.step import Outputs, step
 from lamina_ops import Backend
 
 Leaves = list[jax.Array]
 CACHE_SPEC = P(TENSOR, DATA)  # heads, then pages: each place on the data axis has a pool of its own
 STATE_SPECS = (CACHE_SPEC, P(DATA))
-STEP_SPECS = (STATE_SPECS, P(), P()), (Outputs._make([P(), P(), P(DATA), None]), STATE_SPECS)
+STEP_SPECS = (STATE_SPECS, P(), P(), P()), (Outputs._make([P(), P(), P(DATA), None]), STATE_SPECS)
 REDRAW_SPECS = (P(DATA), P(), P(DATA), P()), (P(), P(DATA))
 
 
@@ -47,6 +49,10 @@ class Programs:
         self._cache: Leaves | None = None
         self._drawn: Any = None  # by the last step
         self._no_embeddings: dict[int, jax.Array] = {}
+        self._kept: list[Loaded] = []
+        self._shelf: Shelf | None = None
+        mesh = self.compiler.mesh
+        self._everywhere = jax.NamedSharding(mesh, P()) if mesh else self.compiler.devices[0]
         self._make_state()
 
     @property
@@ -57,8 +63,27 @@ class Programs:
     def cache(self, leaves: Leaves) -> None:
         self._cache = leaves
 
-    def is_compiled(self, tokens: int, outputs: int) -> bool:
-        return self.compiler.has(("step", tokens, outputs))
+    @property
+    def kept(self) -> Selection:
+        """Every named adapter, at a scale that changes nothing."""
+        return Selection(Use(loaded, 0.0, range(0)) for loaded in self._kept)
+
+    def keep(self, named: list[Loaded]) -> None:
+        """These are always shelved together, so that any choice among them runs one program."""
+        self._kept, self._shelf = named, None
+
+    def shelf_for(self, plans: Sequence[Plan], later: Iterable[Selection] = ()) -> Shelf | None:
+        """None if no row has an adapter. A new shelf also gets what `later` steps are known to need."""
+        if not (needed := [selection for plan in plans for selection in plan.adapters.values()]):
+            return None
+        if not self._shelf or not self._shelf.holds(needed):
+            self._shelf = None  # to free its memory first
+            loaded = [use.loaded for selection in (self.kept, *needed, *later) for use in selection.uses]
+            self._shelf = Shelf(loaded, len(self.compiler.weights.blocks), self._everywhere)
+        return self._shelf
+
+    def is_compiled(self, sizes: tuple[int, int], shelf: Shelf | None) -> bool:
+        return self.compiler.has(("step", *sizes, shelf and shelf.layout))
 
     def reset(self) -> None:
         """The next step starts with an empty cache."""
@@ -76,13 +101,15 @@ class Programs:
         packed = b"".join(
             [plan.packed(table, *sizes) for plan, table in zip(plans, page_tables, strict=True)]
         )
+        shelf, selections = self.shelf_for(plans), [plan.adapters for plan in plans]
         outputs, (self._cache, self._drawn) = self.compiler.call(
-            ("step", *sizes),
-            functools.partial(_chained_step, (*sizes, page_tables[0].shape)),
+            ("step", *sizes, shelf and shelf.layout),
+            functools.partial(_chained_step, (*sizes, page_tables[0].shape), shelf and shelf.structure),
             STEP_SPECS,
             (self.cache, self._drawn),
             np.ndarray((len(plans), len(packed) // 4 // len(plans)), np.int32, packed),
             self._embeddings(plans, sizes[0]),
+            shelf and (shelf.leaves, shelf.scales(selections, len(page_tables[0]))),
         )
         return outputs
 
@@ -110,7 +137,7 @@ class Programs:
 
     def _embeddings(self, plans: Sequence[Plan], size: int) -> Any:
         """A step with none gets zeros that stay on the device, so that both kinds are one program."""
-        mesh, shape = self.compiler.mesh, (self.replicas, size, self._budget.width)
+        shape = self.replicas, size, self._budget.width
         if any(plan.embeddings for plan in plans):
             rows = np.zeros(shape, np.float32)
             for replica, plan in enumerate(plans):
@@ -118,8 +145,7 @@ class Programs:
                     rows[replica, row] = vector
             return rows
         if size not in self._no_embeddings:
-            home = jax.NamedSharding(mesh, P()) if mesh else self.compiler.devices[0]
-            self._no_embeddings[size] = jax.device_put(np.zeros(shape, np.float32), home)
+            self._no_embeddings[size] = jax.device_put(np.zeros(shape, np.float32), self._everywhere)
         return self._no_embeddings[size]
 
 
@@ -153,13 +179,23 @@ def _unpack(packed: jax.Array, example: Any) -> Any:
 
 
 def _chained_step(
-    shapes: Any, weights: Decoder, state: tuple[Leaves, jax.Array], packed: jax.Array, embeddings: jax.Array
+    shapes: Any,
+    bank_structure: Any,
+    weights: Decoder,
+    state: tuple[Leaves, jax.Array],
+    packed: jax.Array,
+    embeddings: jax.Array,
+    adapters: tuple[Leaves, Leaves] | None,  # a bank's leaves, and the scales
 ) -> tuple[Outputs, tuple[Leaves, jax.Array]]:
     (leaves, drawn), (batch, keys) = state, unpacked(own_row(packed), *shapes)
     tokens = jnp.where(
         batch.tokens >= PENDING, drawn.at[batch.tokens - PENDING].get(mode="clip"), batch.tokens
     )
-    batch = dataclasses.replace(batch, tokens=tokens, embeddings=own_row(embeddings))
+    overlay = None
+    if adapters:
+        bank, (loras, controls) = adapters
+        overlay = Overlay(bank_structure.unflatten(bank), own_row(loras), own_row(controls))
+    batch = dataclasses.replace(batch, tokens=tokens, embeddings=own_row(embeddings), overlay=overlay)
     outputs, cache = step(weights, as_cache(weights, leaves), batch, keys)
     state = jax.tree.leaves(cache), drawn.at[: len(outputs.tokens)].set(outputs.tokens)
     tokens, logprobs = _from_all(outputs[:2], len(packed))

@@ -9,6 +9,7 @@ import numpy as np
 from lamina.results import TopLogprobs
 from lamina.runtime.extension import SelfExtend
 from lamina.runtime.sampling import ROW_SIZE, Sampler, Turn
+from lamina.runtime.selection import NO_ADAPTERS, Selection
 
 PENDING = 1 << 30  # plus an output's index, this stands for the token that the step before draws there
 GREEDY = np.zeros(ROW_SIZE, np.int32).tobytes()
@@ -17,7 +18,8 @@ GREEDY = np.zeros(ROW_SIZE, np.int32).tobytes()
 class Prompt(NamedTuple):
     ids: list[int]
     embeddings: Mapping[int, np.ndarray]  # by the negative ids that stand for them
-    scope: str  # only requests of one scope share pages
+    scope: str  # only requests of one scope, and with the same adapters, share pages
+    adapters: Selection = NO_ADAPTERS
 
 
 class Detail(NamedTuple):

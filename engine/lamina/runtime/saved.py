@@ -16,7 +16,7 @@ from lamina.runtime import waiting
 from lamina.runtime.engine import Engine
 from lamina.runtime.intake import SHARED, Intake
 from lamina.runtime.prefixes import PageKeys
-from lamina.runtime.request import Prompt, Request
+from lamina.runtime.request import Request
 
 KIND = "completion"
 Path = str | os.PathLike[str]
@@ -27,12 +27,14 @@ def save(engine: Engine, intake: Intake, fingerprint: str, completion: Completio
         raise LaminaError(f"save takes a Completion, not {type(completion).__name__}")
     prompt = intake.prompt_of(completion)
     tokens = _cached_tokens(completion)[: engine.budget.context]
-    request = Request(Prompt(tokens, {}, prompt.scope), len(tokens) - 1, len(tokens))
+    request = Request(prompt._replace(ids=tokens), len(tokens) - 1, len(tokens))
     if tokens:  # which brings them back into the cache, if they have left it
         waiting.gather(engine, [waiting.Job([request], lambda: None)])
 
     def take() -> tuple[int, Any]:
-        keys = PageKeys(prompt.scope, tokens, engine.budget.page_size).up_to(len(tokens))
+        keys = PageKeys(prompt.scope + completion.state.adapters, tokens, engine.budget.page_size).up_to(
+            len(tokens)
+        )
         pool = max((one.pool for one in engine.schedulers), key=lambda pool: pool.match(keys).length)
         match = pool.match(keys)
         if pool.cost(match, match.length) > pool.available:
@@ -66,9 +68,8 @@ def restore(engine: Engine, intake: Intake, fingerprint: str, path: Path) -> Com
     def put() -> None:
         scheduler = engine.schedulers[0]
         chain = scheduler.fill(taken, len(tokens))
-        scheduler.pool.publish(
-            chain.pages, PageKeys(scope, tokens, engine.budget.page_size).up_to(len(tokens))
-        )
+        keys = PageKeys(scope + completion.state.adapters, tokens, engine.budget.page_size)
+        scheduler.pool.publish(chain.pages, keys.up_to(len(tokens)))
         scheduler.pool.trim(chain)
 
     engine.call(put)

@@ -13,6 +13,7 @@ from lamina.runtime.pages import Chain, Memory, PagePool
 from lamina.runtime.plan import Plan
 from lamina.runtime.prefixes import PageKeys
 from lamina.runtime.request import PENDING, Request
+from lamina.runtime.selection import Selection
 
 HELD_BY_SEQUENCES = "the cache is taken up by llm.sequences; remove some, or load with more cache_bytes"
 
@@ -22,7 +23,7 @@ class Seat:
 
     def __init__(self, request: Request, page_size: int) -> None:
         self.request, self.tokens = request, request.tokens
-        self.keys = PageKeys(request.prompt.scope, request.tokens, page_size)
+        self.keys = PageKeys(request.prompt.scope + request.prompt.adapters.digest, request.tokens, page_size)
         self.chain, self.row = Chain(), -1
 
 
@@ -38,6 +39,7 @@ class Scheduler:
         self.free_rows = list(reversed(range(budget.max_sequences)))
         self.waiting: collections.deque[Seat] = collections.deque()
         self.running: list[Seat] = []
+        self._adapted: dict[int, Selection] = {}  # by row, for the running requests that use adapters
 
     @property
     def load(self) -> int:
@@ -83,6 +85,8 @@ class Scheduler:
             self._add_chunk(plan, seat)
         if len(self.running) == seated or not self.running:
             self._admit(plan)
+        if self._adapted:
+            plan.adapters = {row: self._adapted[row] for row in self._adapted.keys() & plan.sequences}
         return plan
 
     def _add_decodes(self, plan: Plan) -> list[Seat]:
@@ -163,6 +167,8 @@ class Scheduler:
                 seat.chain, seat.row = self.pool.adopt(match), self.free_rows.pop()
                 self.pool.reserve(seat.chain, slots)
                 self.page_table[seat.row, : len(seat.chain.pages)] = seat.chain.pages
+                if request.prompt.adapters:
+                    self._adapted[seat.row] = request.prompt.adapters
                 if not request.started_at:
                     request.started_at, request.reused_tokens = time.perf_counter(), match.length
                 self._add_chunk(plan, seat)
@@ -197,4 +203,5 @@ class Scheduler:
         self.pool.trim(seat.chain)
         self.free_rows.append(seat.row)
         self.running.remove(seat)
+        self._adapted.pop(seat.row, None)
         seat.row = -1

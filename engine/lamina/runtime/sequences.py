@@ -12,6 +12,7 @@ import numpy as np
 from lamina import saving
 from lamina.batch import Batch
 from lamina.errors import LaminaError
+from lamina.runtime.adapters import Adapters
 from lamina.runtime.decoding import Decoding
 from lamina.runtime.engine import Engine
 from lamina.runtime.history import MAX_POSITION, Cell, History, check_batch, check_sequence_id
@@ -26,8 +27,8 @@ class Sequences:
     Each method either does all of its work, or raises and changes nothing.
     """
 
-    def __init__(self, engine: Engine, fingerprint: str) -> None:
-        self._engine, self._fingerprint = engine, fingerprint
+    def __init__(self, engine: Engine, adapters: Adapters, fingerprint: str) -> None:
+        self._engine, self._adapters, self._fingerprint = engine, adapters, fingerprint
         self._histories: dict[int, History] = {}
         self._home = weakref.ref(self._pool)
 
@@ -35,12 +36,12 @@ class Sequences:
         """float32[flagged entries, vocabulary], in the batch's order."""
         if not isinstance(batch, Batch):
             raise LaminaError(f"decode takes a lamina.Batch, not {type(batch).__name__}")
-        engine, left = self._engine, threading.Event()
+        engine, adapters, left = self._engine, self._adapters.choose({}), threading.Event()
 
         def decode() -> np.ndarray:
             stretches, embeddings = check_batch(batch, self._histories, engine.budget)
             return Decoding(
-                engine, self._histories, embeddings, lambda: left.is_set() and not engine.lockstep
+                engine, self._histories, embeddings, adapters, lambda: left.is_set() and not engine.lockstep
             ).run(stretches)
 
         try:

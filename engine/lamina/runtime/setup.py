@@ -16,8 +16,10 @@ from lamina.models.families import outline
 from lamina.models.sharding import build_mesh
 from lamina.models.weights import load_weights
 from lamina.options import LoadOptions, parse
+from lamina.runtime.adapters import read_adapters
 from lamina.runtime.budget import Budget
 from lamina.runtime.forks import refuse_forked_child
+from lamina.runtime.selection import Loaded
 from lamina.saving import fingerprint, save_weights
 from lamina.text import Tokenizer
 from lamina_ops import Backend
@@ -32,6 +34,7 @@ class Setup:
     outline: Decoder
     budget: Budget
     options: LoadOptions
+    adapters: dict[str, Loaded]
 
     @classmethod
     def open(cls, source: str | os.PathLike[str], options: Mapping[str, Any]) -> "Setup":
@@ -53,7 +56,8 @@ class Setup:
             raise LaminaError(str(error)) from None
         blueprint = Blueprint(checkpoint, backend, mesh, options)
         model = outline(blueprint)
-        return cls(blueprint, model, Budget.plan(model, options, blueprint, devices), options)
+        budget = Budget.plan(model, options, blueprint, devices)
+        return cls(blueprint, model, budget, options, read_adapters(options, model.base))
 
     def tokenizer(self) -> Tokenizer:
         """One that the user gives must fit the embeddings, even of a file that has no vocabulary."""

@@ -28,11 +28,13 @@ def forward(weights: Decoder, cache: Cache, batch: MicroBatch, tap: Tap = no_tap
     if weights.sharding:
         each = weights.sharding.run(functools.partial(forward, tap=tap), (P(TENSOR), P()), (P(), P(TENSOR)))
         return each(weights, cache, batch)
-    x = weights.embed(batch.tokens)
+    overlay = batch.overlay and batch.overlay.at(batch.sequences)
+    x = weights.embed(batch.tokens, overlay)
     if batch.embeddings is not None:
         x = jnp.where(batch.tokens[:, None] < 0, batch.embeddings, x)
     placements = tuple(Placement(batch.sequences, batch.slots, table) for table in batch.page_tables)
-    run = Pass(weights.backend, weights.rope(batch.positions), batch.live, placements, tap, weights.axis)
+    rotation = weights.rope(batch.positions)
+    run = Pass(weights.backend, rotation, batch.live, placements, tap, weights.axis, overlay)
     return weights.run(x, cache, run, (batch.outputs, batch.live_outputs))
 
 

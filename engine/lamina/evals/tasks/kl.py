@@ -98,7 +98,9 @@ class KL(Task):
             self.check_base(llm.tokenizer, base.tokenizer)
         for index in indices:
             span, file = samples[index]
-            found = divergence.compare(llm, span, (file, index) if file else base)
+            other = (file, index) if file else base
+            assert other
+            found = divergence.compare(llm, span, other)
             yield {
                 "index": index,
                 "digest": digest(span),

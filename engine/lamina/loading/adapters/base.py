@@ -1,6 +1,7 @@
 """What an adapter must fit, and the form in which every file's adapter is read."""
 
 import dataclasses
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import gguf
@@ -26,7 +27,7 @@ class BaseModel:
     layers: int
     width: int
     head_size: int
-    shapes: dict[str, tuple[int, ...]] = dataclasses.field(repr=False, hash=False)  # of each matrix
+    shapes: Mapping[str, tuple[int, ...]] = dataclasses.field(repr=False, hash=False)  # of each matrix
 
     @classmethod
     def of(cls, checkpoint: Checkpoint) -> "BaseModel":

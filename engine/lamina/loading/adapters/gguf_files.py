@@ -1,7 +1,7 @@
 """llama.cpp's files for LoRA adapters and control vectors."""
 
+import os
 import re
-import uuid
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -12,8 +12,10 @@ from gguf import Keys
 from lamina.loading.adapters.base import EMBEDDING, Factors, float32
 from lamina.loading.gguf_file import read_gguf
 from lamina.loading.settings import file_error
+from lamina.loading.writing import write_gguf
 
-MAX_LAYER = 4095
+CONTROL, MAX_LAYER = "controlvector", 4095
+Target = str | os.PathLike[str]
 
 
 def read_lora(path: Path) -> tuple[str, dict[str, Factors]]:
@@ -38,7 +40,7 @@ def read_lora(path: Path) -> tuple[str, dict[str, Factors]]:
     return file.setting(Keys.General.ARCHITECTURE, str), factors
 
 
-def write_lora(path: Path, architecture: str, factors: Mapping[str, Factors]) -> None:
+def write_lora(path: Target, architecture: str, factors: Mapping[str, Factors], overwrite: bool) -> None:
     """A file has one alpha. If no one alpha gives every scale exactly, the scales go into the `b` factors."""
     alphas = {float(np.float32(scale * len(a))) for a, _, scale in factors.values()}
     alpha = alphas.pop() if len(alphas) == 1 else 0.0
@@ -46,11 +48,17 @@ def write_lora(path: Path, architecture: str, factors: Mapping[str, Factors]) ->
     for name, (a, b, scale) in factors.items():
         b = b if alpha else b * np.float32(scale)
         tensors[f"{name}.lora_a"], tensors[f"{name}.lora_b"] = (b, a.T) if name == EMBEDDING else (a, b)
-    writer = gguf.GGUFWriter(None, architecture)
-    writer.add_type(gguf.GGUFType.ADAPTER)
-    writer.add_string(Keys.Adapter.TYPE, "lora")
-    writer.add_float32(Keys.Adapter.LORA_ALPHA, alpha)
-    _write(path, writer, tensors)
+    metadata = {
+        Keys.General.ARCHITECTURE: architecture,
+        Keys.General.TYPE: gguf.GGUFType.ADAPTER,
+        Keys.Adapter.TYPE: "lora",
+        Keys.Adapter.LORA_ALPHA: np.float32(alpha),
+    }
+    write_gguf(path, metadata, tensors, overwrite=overwrite)
+
+
+def holds_control(path: Path) -> bool:
+    return read_gguf(path).setting(Keys.General.ARCHITECTURE, str, "") == CONTROL
 
 
 def read_control(path: Path) -> np.ndarray:
@@ -68,30 +76,13 @@ def read_control(path: Path) -> np.ndarray:
     return directions
 
 
-def write_control(path: Path, directions: np.ndarray, model_hint: str) -> None:
+def write_control(path: Target, directions: np.ndarray, model_hint: str, overwrite: bool) -> None:
     if directions[0].any() or len(directions) < 2:
         raise file_error(path, "llama.cpp's files start at layer 1; save control.only(1), which drops row 0")
-    writer = gguf.GGUFWriter(None, "controlvector")
-    writer.add_string("controlvector.model_hint", model_hint)
-    writer.add_int32("controlvector.layer_count", len(directions) - 1)
-    _write(path, writer, {f"direction.{layer}": row for layer, row in enumerate(directions) if layer})
-
-
-def _write(path: Path, writer: gguf.GGUFWriter, tensors: Mapping[str, np.ndarray]) -> None:
-    """An earlier file stays whole until the new one is."""
-    partial = path.parent / f".{uuid.uuid4().hex}.partial"
-    for name, values in tensors.items():
-        writer.add_tensor(name, np.ascontiguousarray(values, np.float32))
-    try:
-        try:
-            writer.write_header_to_file(partial)
-            writer.write_kv_data_to_file()
-            writer.write_tensors_to_file()
-        finally:
-            writer.close()
-        partial.replace(path)
-    except OSError as error:
-        raise file_error(path, f"cannot write it: {error.strerror or error}") from error
-    finally:
-        if partial.exists():
-            partial.unlink()
+    metadata = {
+        Keys.General.ARCHITECTURE: CONTROL,
+        f"{CONTROL}.model_hint": model_hint,
+        f"{CONTROL}.layer_count": np.int32(len(directions) - 1),
+    }
+    tensors = {f"direction.{layer}": row for layer, row in enumerate(directions) if layer}
+    write_gguf(path, metadata, tensors, overwrite=overwrite)
