@@ -77,6 +77,30 @@ def test_adapters_are_swept_by_name_or_by_path(parse, tmp_path):
     assert models[0].options["adapters"] == {"fr": f"{tmp_path}/fr.gguf"}
 
 
+def test_resolved_adapters_are_not_swept_again(parse):
+    config = parse("models: [{model: a.gguf, default_lora: [[], [fr.gguf, de.gguf]]}]\ntasks: [speed]")
+    again = parse(json.dumps(config.resolved()))
+    assert [(m.name, m.options) for m in again.models] == [(m.name, m.options) for m in config.models]
+
+
+@pytest.mark.parametrize("entry", ["0", "speed"])
+def test_a_task_that_is_only_a_type_takes_overrides(parse, entry):
+    assert parse("models: [a.gguf]\ntasks: [speed]", f"tasks.{entry}.repeats=7").tasks[0].repeats == 7
+
+
+@pytest.mark.parametrize(
+    ("task", "words"),
+    [
+        ("{type: speed, depths: 16}", ["depths=16", "must be a list"]),
+        ("{type: arc, data: d, choices: [a, '{b}']}", ["choices='{b}'", "double braces"]),
+        ("{type: arc, data: d, choices: [a, 2]}", ["choices=2", "quotes"]),
+    ],
+)
+def test_a_fault_in_a_list_is_named(parse, refused, task, words):
+    with refused("line 2", *words):
+        parse(f"models: [a.gguf]\ntasks: [{task}]")
+
+
 def test_overrides(parse):
     typed = ["tasks.0.chunks=3", "tasks.hellaswag.limit=null", "models.0.precision=[fast, exact]", "seed=7"]
     config = parse(CONFIG, *typed, "load.overrides.llama.rope.freq_base=5e5")

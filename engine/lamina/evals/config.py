@@ -67,7 +67,12 @@ class Config:
 
     def resolved(self) -> dict[str, Any]:
         """As JSON, which is itself a config that asks for the same from any folder."""
-        models = [{"name": model.name, "model": model.source, **model.options} for model in self.models]
+        models = [
+            {"name": model.name, "model": model.source}
+            # Adapters that apply together get a list of their own, or they would be read as a sweep.
+            | {key: [value] if isinstance(value, tuple) else value for key, value in model.options.items()}
+            for model in self.models
+        ]
         tasks = [
             {"type": task.type, **{key: getattr(task, key) for key in _fields(type(task))}}
             | ({"base": self.bases[task.name].source} if task.name in self.bases else {})
@@ -213,13 +218,18 @@ def _build(
     try:
         return kind(**given)
     except pydantic.ValidationError as error:
-        fault = error.errors()[0]
+        faults = error.errors()
+        # Of a key that takes text or a list, the fault in the form that was given.
+        own = [one for one in faults if one["loc"][:1] == faults[0]["loc"][:1]]
+        fault = max(own, key=lambda one: len(one["loc"]))
         key, cause = ".".join(map(str, fault["loc"][:1])), fault["msg"].removeprefix("Value error, ")
         if fault["type"] == "missing":
             cause = f"the key {key} is missing"
         elif key:
             quotes = "; put it in quotes" * (fault["type"] == "string_type" and fault["input"] is not None)
+            cause = "it must be a list, in [brackets]" if fault["type"] == "tuple_type" else cause
             cause = f"{key}={fault['input']!r:.60}: {cause}{quotes}"
-        raise document.error(place or (*keys, *fault["loc"]), cause) from None
+        steps = [step for step in fault["loc"][1:] if isinstance(step, int)]  # the others name types
+        raise document.error(place or (*keys, *fault["loc"][:1], *steps), cause) from None
     except LaminaError as error:
         raise document.error(keys, error) from None

@@ -110,8 +110,8 @@ class Document:
                 break
             if isinstance(holder, dict) and holder.get(step) is None:
                 holder[step], self._places[keys] = {}, place
-            elif keys[:-1] == ("models",) and isinstance(holder[step], str):
-                holder[step] = {"model": holder[step]}
+            elif keys[:-1] in (("models",), ("tasks",)) and isinstance(holder[step], str):
+                holder[step] = {"model" if keys[0] == "models" else "type": holder[step]}
             holder = holder[step]
         self._places = {old: where for old, where in self._places.items() if old[: len(keys)] != keys}
         self._places[keys] = place
@@ -193,7 +193,7 @@ def _index(entries: list[Any], part: str, place: Place) -> int:
     """An entry of a list is known by its number, or by its name, or else its type."""
     if part in map(str, range(len(entries))):
         return int(part)
-    names = [entry.get("name", entry.get("type")) if isinstance(entry, dict) else None for entry in entries]
+    names = [entry.get("name", entry.get("type")) if isinstance(entry, dict) else entry for entry in entries]
     if names.count(part) != 1:
         known = [
             f"0 to {len(entries) - 1}",
