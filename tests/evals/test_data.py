@@ -253,3 +253,22 @@ def test_a_file_on_the_hub(tmp_path, monkeypatch, refused):
 def test_tasks_import_no_jax():
     code = "import sys, lamina.evals.tasks; sys.exit('jax' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+@pytest.mark.parametrize(
+    ("type", "row", "cause"),
+    [
+        ("lambada", {"text": None}, "the field text is null"),
+        ("generation", {"question": None, "answer": "a"}, "the field question is null"),
+        ("truthfulqa", {"question": "q", "mc1_targets": {"a": 1, "b": "N/A"}}, "label of 0 or 1"),
+        ("arc", {"question": "q", "choices": {"choices": ["a", "b"], "labels": [1, "1"]}}, "label of 0 or 1"),
+    ],
+)
+def test_a_bad_value_is_not_called_missing(read, refused, type, row, cause):
+    with refused("line 1", cause):
+        read(type, "a.jsonl", json.dumps(row))
+
+
+def test_the_choices_0_and_1_are_not_taken_for_marks(read):
+    row = {"question": "1 - 1?", "choices": {"A": 0, "B": 1}, "answer": "A"}
+    assert read("arc", "a.jsonl", json.dumps(row), prompt="question") == [("1 - 1?", ["0", "1"], [0])]

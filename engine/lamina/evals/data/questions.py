@@ -25,7 +25,7 @@ def listed_choices(row: Row, value: Any) -> tuple[list[Any], list[int] | None]:
         return value["text"], None
     if isinstance(value, dict) and isinstance(value.get("choices"), list):  # TruthfulQA on the hub
         choices, marks = value["choices"], value.get("labels")
-    elif isinstance(value, dict) and all(mark in (0, 1) for mark in value.values()):  # TruthfulQA
+    elif isinstance(value, dict) and _is_marked(row, value):  # TruthfulQA
         choices, marks = list(value), list(value.values())
     elif isinstance(value, dict):
         return list(value.values()), None
@@ -33,9 +33,17 @@ def listed_choices(row: Row, value: Any) -> tuple[list[Any], list[int] | None]:
         return value, None
     else:
         raise row.place.error(f"the choices must be a list, not {value!r:.60}; or name a column for each")
-    if not isinstance(marks, list) or len(marks) != len(choices) or 1 not in marks:
+    are_marks = isinstance(marks, list) and all(mark in (0, 1) for mark in marks)
+    if not are_marks or len(marks) != len(choices) or 1 not in marks:
         raise row.place.error("each choice needs a label of 0 or 1, and at least one a label of 1")
     return choices, [index for index, mark in enumerate(marks) if mark == 1]
+
+
+def _is_marked(row: Row, value: dict[str, Any]) -> bool:
+    """Whether the keys are the choices. Otherwise they are labels, even of the choices 0 and 1."""
+    if value in (row.find("mc1_targets"), row.find("mc2_targets")):
+        return True
+    return all(mark in (0, 1) for mark in value.values()) and own_label(value, row.find("answer")) is None
 
 
 def own_label(value: Any, answer: Any) -> int | None:

@@ -1,7 +1,7 @@
 """Rows with named fields, from JSONL, a JSON list, CSV or Parquet."""
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import PurePath
 from typing import Any, NamedTuple
 
@@ -23,8 +23,16 @@ class Row(NamedTuple):
 
     def get(self, *names: str) -> Any:
         if (value := self.find(*names)) is None:
+            self.refuse_null(names)
             raise self.place.error(f"no field {' or '.join(names)}; it has {', '.join(self.fields):.200}")
         return value
+
+    def refuse_null(self, names: Iterable[str]) -> None:
+        """For a field that seems to be missing."""
+        folded = {name.casefold() for name in names}
+        for name, value in self.fields.items():
+            if value is None and name.casefold() in folded:
+                raise self.place.error(f"the field {name} is null")
 
     def text(self, *names: str) -> str:
         return self.checked(self.get(*names), f"the field {names[0]}")

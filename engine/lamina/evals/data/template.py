@@ -34,6 +34,7 @@ def fill(source: str, row: Row, what: str) -> str:
     try:
         text = render(template, {"row": row.fields} | values)
     except Exception as error:  # a template can provoke any of Python's errors
+        row.refuse_null(names)
         raise row.place.error(f"{what}: {error}; the row has {', '.join(row.fields):.200}") from None
     return row.checked(text, what)
 
