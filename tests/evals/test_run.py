@@ -181,10 +181,27 @@ def test_other_results_are_never_overwritten(copy, refused, change, cause):
         ("models.1.context=16", ["context=16", "perplexity needs 32"]),
         ("tasks.0.data=short.txt", ["line 4", "for a.gguf", "short.txt"]),
         ("tasks.1={type: kl,base: other.gguf,data: text.txt,context: 32}", ["another vocabulary"]),
+        ("tasks.1={type: passkey,lengths: 50}", ["50 is too short"]),
+        *(
+            (f"tasks.1={{type: {kind},data: long.jsonl}}", ["long.jsonl, line 2", "tokens", "128"])
+            for kind in (
+                "generation",
+                "generation,chat: true",
+                "arc",
+                "arc,chat: true",
+                "winogrande",
+                "lambada",
+            )
+        ),
     ],
 )
 def test_all_is_checked_before_a_model_loads(copy, refused, override, words):
     Path("short.txt").write_text("hello")
+    rest = {"choices": ["x", "y"], "option1": "x", "option2": "y", "answer": 1}
+    # The first has more bytes than the context has tokens, and fits.
+    texts = ["hello" * 30 + " _ z", "z" * 130 + " _ z"]
+    rows = [dict.fromkeys(("question", "sentence", "text"), text) | rest for text in texts]
+    Path("long.jsonl").write_text("\n".join(map(json.dumps, rows)))
     write_tiny("other.gguf", metadata={"tokenizer.ggml.tokens": [*TOKENS[:-1], "<other>"]})
     write_tiny("mute.gguf", metadata={"tokenizer.chat_template": "{% broken"})
     with refused(*words):

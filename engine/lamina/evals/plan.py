@@ -84,6 +84,7 @@ class Planner:
         self._inputs = inputs
         self._tokenizers: list[tuple[Any, Tokenizer]] = []  # each with what it is built from
         self._samples: dict[tuple[int, str], Sequence[Any]] = {}  # by tokenizer and task
+        self._fitting: set[tuple[int, str, int]] = set()  # those, with each context known to hold them
 
     def stages(self) -> list[Stage]:
         config = self._inputs.config
@@ -106,15 +107,19 @@ class Planner:
             if setup is None or setup.budget.context < most.get("context", 0):
                 setup = self._setup(model, options)
             checked = self._checked(setup)
-        return Stage(model, checked, [self._job(model, checked.tokenizer, task) for task in tasks])
+        return Stage(model, checked, [self._job(model, checked, task) for task in tasks])
 
-    def _job(self, model: Model, tokenizer: Tokenizer, task: Task) -> Job:
+    def _job(self, model: Model, checked: Checked, task: Task) -> Job:
+        tokenizer, context = checked.tokenizer, checked.setup.budget.context
         inputs, data, base = self._inputs, self._inputs.data[task.name], None
         with inputs.blaming(("tasks", inputs.config.tasks.index(task)), f"for {model.name}"):
             if (key := (id(tokenizer), task.name)) not in self._samples:
                 self._samples[key] = task.samples(data, tokenizer)
             if getattr(task, "chat", False):  # a template that is missing or broken
                 tokenizer.apply_chat([{"role": "user", "content": "Hello"}])
+            if (*key, context) not in self._fitting:
+                task.check_fit(self._samples[key], tokenizer, context)
+                self._fitting.add((*key, context))
             if named := inputs.config.bases.get(task.name):
                 inherited = {key: model.options[key] for key in BASE_INHERITS if key in model.options}
                 base = self._checked(self._setup(named, task.base_options(data) | inherited))

@@ -11,7 +11,15 @@ from lamina.evals.data.draws import draw_by_swapping
 from lamina.evals.data.questions import Question
 from lamina.evals.tasks.metric import Metric, mean_of
 from lamina.evals.tasks.prompted import PromptedTask, Sample, separator
-from lamina.evals.tasks.spans import SHORT_SEQUENCES, Span, continuation, score_spans, shared_length
+from lamina.evals.tasks.spans import (
+    SHORT_SEQUENCES,
+    Span,
+    check_spans,
+    continuation,
+    may_overflow,
+    score_spans,
+    shared_length,
+)
 from lamina.evals.tasks.task import Record
 
 if TYPE_CHECKING:
@@ -35,6 +43,11 @@ class ChoiceTask(PromptedTask):
 
     def load_options(self, data: Any) -> dict[str, Any]:
         return dict(SHORT_SEQUENCES)
+
+    def check_fit(self, samples: Sequence[Sample], tokenizer: "Tokenizer", context: int) -> None:
+        for sample in samples:
+            if self.chat or any(may_overflow(self.plain(sample) + c, context) for c in sample.item.choices):
+                check_spans(sample.item.place, self._spans(sample, tokenizer), context)
 
     def score(
         self, llm: "LLM", samples: Sequence[Sample], indices: Iterable[int], base: "LLM | None" = None

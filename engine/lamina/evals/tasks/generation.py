@@ -15,12 +15,14 @@ from lamina.evals.data.template import fill
 from lamina.evals.data.text import Place
 from lamina.evals.tasks.metric import Metric, mean_of
 from lamina.evals.tasks.prompted import QUESTION, PromptedTask, Sample, Template
+from lamina.evals.tasks.spans import may_overflow
 from lamina.evals.tasks.task import Count, Record, Text
 from lamina.options.generate import Phrases
 
 if TYPE_CHECKING:
     from lamina.llm import LLM
     from lamina.results import Completion
+    from lamina.text import Tokenizer
 
 
 def _checked_pattern(pattern: str) -> str:
@@ -93,6 +95,14 @@ class Generation(PromptedTask):
 
     def solution(self, item: Problem) -> str:
         return item.answer
+
+    def check_fit(self, samples: Sequence[Sample], tokenizer: "Tokenizer", context: int) -> None:
+        for sample in samples:
+            if self.chat or may_overflow(self.plain(sample), context):
+                ids = self.chat_ids(sample, tokenizer) if self.chat else tokenizer.encode(self.plain(sample))
+                if len(ids) >= context:
+                    cause = f"it has {len(ids)} tokens, which leaves no room in a context of {context}"
+                    raise sample.item.place.error(cause)
 
     def score(
         self, llm: "LLM", samples: Sequence[Sample], indices: Iterable[int], base: "LLM | None" = None

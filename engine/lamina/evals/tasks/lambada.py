@@ -10,11 +10,12 @@ from pydantic.dataclasses import dataclass
 from lamina.evals.data.rows import Row, holds_rows, read_rows
 from lamina.evals.data.text import Place, read_lines
 from lamina.evals.tasks.metric import Metric, mean_of
-from lamina.evals.tasks.spans import Span, continuation, score_spans
+from lamina.evals.tasks.spans import Span, check_spans, continuation, may_overflow, score_spans
 from lamina.evals.tasks.task import Count, Record, Task, Text
 
 if TYPE_CHECKING:
     from lamina.llm import LLM
+    from lamina.text import Tokenizer
 
 
 class Passage(NamedTuple):
@@ -40,16 +41,19 @@ class Lambada(Task):
             rows = [Row(Place(self.data, number), {"text": line}) for number, line in lines if line.strip()]
         return list(map(_passage, rows))[: self.limit]
 
+    def check_fit(self, samples: Sequence[Passage], tokenizer: "Tokenizer", context: int) -> None:
+        for passage in samples:
+            if may_overflow(passage.context + passage.word, context):
+                check_spans(passage.place, _spans(passage, tokenizer), context)
+
     def score(
         self, llm: "LLM", samples: Sequence[Passage], indices: Iterable[int], base: "LLM | None" = None
     ) -> Iterator[Record]:
-        def spans(index: int) -> list[Span]:
-            _, context, word = samples[index]
-            texts = context.rstrip(), f"{context} {word}"
-            return [continuation(*(llm.tokenizer.encode(text, add_eos=False) for text in texts))]
-
         for index, [scored] in score_spans(
-            llm, indices, spans, lambda i, cause: samples[i].place.error(cause)
+            llm,
+            indices,
+            lambda i: _spans(samples[i], llm.tokenizer),
+            lambda i, cause: samples[i].place.error(cause),
         ):
             place, _, word = samples[index]
             item = {"index": index, place.unit: place.number, "word": word}
@@ -63,6 +67,11 @@ class Lambada(Task):
             mean_of("acc", [record["is_greedy"] for record in records]),
             Metric("perplexity", value, stderr, loss.n, "lower", loss.values, loss.weights, np.exp),
         ]
+
+
+def _spans(passage: Passage, tokenizer: "Tokenizer") -> list[Span]:
+    texts = passage.context.rstrip(), f"{passage.context} {passage.word}"
+    return [continuation(*(tokenizer.encode(text, add_eos=False) for text in texts))]
 
 
 def _passage(row: Row) -> Passage:

@@ -64,6 +64,9 @@ class Passkey(Task):
     def load_options(self, data: Any) -> dict[str, Any]:
         return {"context": max(self.lengths)}
 
+    def check_fit(self, samples: Sequence[Trial], tokenizer: "Tokenizer", context: int) -> None:
+        self._longest(min(samples), tokenizer)  # the shortest length may be too short
+
     def score(
         self, llm: "LLM", samples: Sequence[Trial], indices: Iterable[int], base: "LLM | None" = None
     ) -> Iterator[Record]:

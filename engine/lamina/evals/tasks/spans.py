@@ -4,11 +4,13 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from lamina.errors import LaminaError
+from lamina.evals.data.text import Place
 
 if TYPE_CHECKING:
     from lamina.llm import LLM
 
 STEPS_IN_A_GROUP = 64  # a group's last steps are part empty, and a kill loses the group under way
+ADDED_TOKENS = 8  # room for BOS, EOS, joining spaces and a first token of output
 SHORT_SEQUENCES = {"max_sequences": 64}  # enough to fill a step while half wait for their context
 
 
@@ -32,6 +34,16 @@ def continuation(context: list[int], whole: list[int]) -> Span:
 def shared_length(sequences: Sequence[list[int]]) -> int:
     columns = enumerate(zip(*sequences, strict=False))
     return next((index for index, ids in columns if len(set(ids)) > 1), min(map(len, sequences)))
+
+
+def may_overflow(text: str, context: int) -> bool:
+    """No token is shorter than a byte, so most texts need no encoding to tell that they fit."""
+    return len(text.encode(errors="replace")) + ADDED_TOKENS > context
+
+
+def check_spans(place: Place, spans: Sequence[Span], context: int) -> None:
+    if (longest := max(len(span.ids) for span in spans)) > context:
+        raise place.error(f"it has {longest} tokens, but the context holds {context}")
 
 
 def score_spans(

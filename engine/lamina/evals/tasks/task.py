@@ -78,6 +78,9 @@ class Task(abc.ABC):
         """What is scored, in order. There is at least one."""
         return data
 
+    def check_fit(self, samples: Sequence[Any], tokenizer: "Tokenizer", context: int) -> None:  # noqa: B027
+        """Refuses a sample that the context cannot hold, before the model is loaded."""
+
     @abc.abstractmethod
     def score(
         self, llm: "LLM", samples: Sequence[Any], indices: Iterable[int], base: "LLM | None" = None

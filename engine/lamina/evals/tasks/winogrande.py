@@ -10,7 +10,15 @@ from lamina.evals.data.draws import draw_by_swapping
 from lamina.evals.data.questions import Question, right_answers
 from lamina.evals.data.rows import Row, read_rows
 from lamina.evals.tasks.metric import Metric, mean_of
-from lamina.evals.tasks.spans import SHORT_SEQUENCES, Span, continuation, score_spans, shared_length
+from lamina.evals.tasks.spans import (
+    SHORT_SEQUENCES,
+    Span,
+    check_spans,
+    continuation,
+    may_overflow,
+    score_spans,
+    shared_length,
+)
 from lamina.evals.tasks.task import Count, Record, Task, Text
 
 if TYPE_CHECKING:
@@ -40,6 +48,11 @@ class Winogrande(Task):
 
     def load_options(self, data: Any) -> dict[str, Any]:
         return dict(SHORT_SEQUENCES)
+
+    def check_fit(self, samples: Sequence[Question], tokenizer: "Tokenizer", context: int) -> None:
+        for item in samples:
+            if may_overflow(item.prompt + "".join(item.choices), context):
+                check_spans(item.place, _spans(item, tokenizer), context)
 
     def score(
         self, llm: "LLM", samples: Sequence[Question], indices: Iterable[int], base: "LLM | None" = None
