@@ -41,6 +41,14 @@ def test_peft_rows_are_paired_for_rope(llm, tmp_path):
     assert (one.scale, list(one.b[:8, 0] / 2)) == (2, [0, 4, 1, 5, 2, 6, 3, 7])
 
 
+def test_a_file_beside_a_peft_adapter_does_not_stand_for_it(llm, refused, tmp_path):
+    folder = write_peft(tmp_path / "peft")
+    assert list(LoRA.load(folder / "adapter_model.safetensors", llm).matrices) == ["blk.0.attn_q.weight"]
+    (folder / "best.safetensors").write_bytes(b"")
+    with refused("best.safetensors", "a folder with"):
+        LoRA.load(folder / "best.safetensors", llm)
+
+
 @pytest.mark.parametrize(
     ("arguments", "word"),
     [

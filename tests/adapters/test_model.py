@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import lamina
+import lamina_ops as ops
 from adapter_cases import mixed_batch, random_control, random_lora
 from lamina import functional as F
 from lamina.research import LoRA, logit_lens, run
@@ -95,6 +96,20 @@ def test_a_scale_of_zero_has_a_gradient(tiny, llm):
     up, down = (reference(merged(tiny[1], (lora, scale)), TOKENS)[-1, 7] for scale in (1e-3, -1e-3))
     slope = jax.jit(jax.grad(lambda scale, model: model(TOKENS, lora=(lora, scale))[-1, 7]))(0.0, llm.model)
     assert slope == pytest.approx((up - down) / 2e-3, rel=1e-2)
+
+
+def test_a_scale_that_is_nan_is_not_taken_for_zero(llm):
+    y, ones = np.zeros((1, 8), np.float32), np.ones((1, 1, 8), np.float32)
+    scales = np.full((1, 1), np.nan, np.float32)
+    assert np.isnan(ops.expand(y, ones[..., :1], ones, scales, llm.backend)).all()
+
+
+def test_creating_takes_a_numpy_seed_and_only_a_finite_alpha(llm, refused):
+    first, second = (LoRA.create(llm, key=key).matrices["blk.0.attn_q.weight"].a for key in (1, np.int64(1)))
+    np.testing.assert_array_equal(first, second)
+    for alpha in "8", np.nan:
+        with refused("alpha"):
+            LoRA.create(llm, alpha=alpha)
 
 
 def test_bad_adapters_are_named(tiny, llm, refused, tmp_path):

@@ -58,7 +58,9 @@ class LoRA(Module):
         base, matrices = base_of(model), dict[str, LowRank]()
         if not isinstance(rank, numbers.Integral) or not 1 <= rank <= MAX_RANK:
             raise LaminaError(f"the rank must be an integer from 1 to {MAX_RANK}, not {rank!r:.40}")
-        key = jax.random.key(key) if isinstance(key, int) else key
+        if alpha is not None and not (isinstance(alpha, numbers.Real) and math.isfinite(alpha)):
+            raise LaminaError(f"alpha must be a finite number, not {alpha!r:.40}")
+        key = jax.random.key(key) if isinstance(key, int | np.integer) else key
         for index, name in enumerate(_matching(base, [targets] if isinstance(targets, str) else targets)):
             rows, columns = base.shapes[name]
             own_key, limit = jax.random.fold_in(key, index), columns**-0.5
@@ -85,8 +87,7 @@ class LoRA(Module):
             else:
                 from lamina.loading.adapters.peft import read_peft  # GGUF files need none of it
 
-                folder = found if found.is_dir() else found.parent
-                architecture, factors = base.architecture, read_peft(folder, base)
+                architecture, factors = base.architecture, read_peft(found, base)
         lora = cls({name: LowRank(*parts) for name, parts in factors.items()}, architecture)
         lora.check(base, path)
         check_finite(lora, path)

@@ -7,13 +7,18 @@ from lamina_ops.native.launch import Cpu, Input, Output, Size
 from lamina_ops.native.rows import pad_to, row_job
 
 
+def _is_used(scale: Value) -> Value:
+    """NaN counts, so that it shows in the result. `differs` is false for it."""
+    return scale.equals(0.0) ^ 1
+
+
 def _shrink(
     code: Code, row: Value, *, x: Pointer, factors: Pointer, scales: Pointer, out: Pointer, groups: Value,
     width: Value, size: int,
 ) -> None:  # fmt: skip
     for group in code.range(0, groups):
         place, sums = row * groups + group, [code.variable(code.full(0.0)) for _ in range(size)]
-        with code.when(scales[place].differs(0.0)):
+        with code.when(_is_used(scales[place])):
             for at in code.range(0, width, LANES):
                 values = x.load(row * width + at)
                 for rank, total in enumerate(sums):
@@ -40,7 +45,7 @@ def _expand(
 ) -> None:  # fmt: skip
     for group in code.range(0, groups):
         place = row * groups + group
-        with code.when(scales[place].differs(0.0)):
+        with code.when(_is_used(scales[place])):
             scaled = [(weights[place * size + rank] * scales[place]).splat() for rank in range(size)]
             for at in code.range(0, width, LANES):
                 total = code.full(0.0)

@@ -31,7 +31,11 @@ NOT_IMPLEMENTED = {
 CHANGES_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga")
 
 
-def read_peft(folder: Path, base: BaseModel) -> dict[str, Factors]:
+def read_peft(path: Path, base: BaseModel) -> dict[str, Factors]:
+    """From the folder, or from either of its two files."""
+    if not path.is_dir() and path.name not in (CONFIG, WEIGHTS):
+        raise file_error(path, f"a PEFT adapter is a folder with {CONFIG} and {WEIGHTS}")
+    folder = path if path.is_dir() else path.parent
     config = read_json(folder / CONFIG)
     _check(config)
     if not (folder / WEIGHTS).exists():
