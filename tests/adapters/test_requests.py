@@ -3,6 +3,7 @@
 import gc
 import json
 
+import jax
 import numpy as np
 import pytest
 
@@ -66,6 +67,47 @@ def test_every_way_to_choose_agrees(llm):
     assert cold(llm, lora="a:0") == cold(llm, lora=[]) == cold(llm) != cold(llm, lora="a")
 
 
+def test_an_adapter_that_is_given_twice_counts_twice(llm):
+    llm.adapters["a"] = lora = random_lora(llm, 1)
+    forms = ["a:3", ["a", "a:2"], [lora, (lora, 2)], {lora: 1, random_lora(llm, 1): 2}]
+    assert len({tuple(cold(llm, lora=form)) for form in forms}) == 1
+
+
+def test_a_research_run_takes_every_form(llm, refused):
+    llm.adapters["a"] = a = random_lora(llm, 1, ["blk.1.attn_q"])
+    b, mood, ids = random_lora(llm, 2, ["blk.0.attn_q"]), random_control(llm, 3), PROMPT[:16]
+    expected = llm.model(ids, lora=[a, b], control=(mood.only(1), 0.5))
+    for lora in ["a", b], (a, b), {"a": 1, b: 1}:
+        logits = lamina.research.run(llm, ids, lora=lora, control=(mood, (0.5, 1, 1))).logits
+        np.testing.assert_allclose(logits, expected, atol=1e-4)
+    with refused("scale"):
+        lamina.research.run(llm, ids, lora=(a, np.nan))
+
+
+@pytest.mark.slow
+def test_a_name_goes_with_an_adapter_that_is_differentiated(llm):
+    llm.adapters["a"] = a = random_lora(llm, 1)
+    b, ids = random_lora(llm, 2), PROMPT[:9]
+    slope = jax.grad(lambda scale: lamina.research.run(llm, ids, lora=["a", (b, scale)]).logits[-1, 9])
+    expected = jax.grad(lambda scale: llm.model(ids, lora=[a, (b, scale)])[-1, 9])
+    np.testing.assert_allclose(slope(0.5), expected(0.5), rtol=1e-3)
+
+
+def test_new_values_beside_an_adapter_of_other_shapes_compile_nothing(llm):
+    compiling = []
+    for seed in range(8):
+        llm.adapters.update(a=random_lora(llm, seed, ["attn_q"]), b=random_lora(llm, seed, ["attn_v"]))
+        compiling.append(llm.generate([seed], lora="a", max_tokens=1).timings.compiling)
+    assert compiling[1:] == [0] * 7
+
+
+def test_an_object_leaves_the_programs_of_named_adapters_in_use(llm):
+    llm.adapters["a"] = random_lora(llm, 1, ["blk.0.attn_k"])
+    cold(llm, lora="a", max_tokens=1)
+    llm.generate([3], lora=random_lora(llm, 2, ["blk.1.attn_k"]), max_tokens=1)
+    assert llm.generate(PROMPT[::-1], lora="a", max_tokens=1).timings.compiling == 0
+
+
 def test_new_values_compile_nothing_and_old_ones_are_freed(llm):
     outs = [llm.generate([seed], lora=random_lora(llm, seed), max_tokens=2) for seed in range(4)]
     assert [out.timings.compiling for out in outs[1:]] == [0] * 3
@@ -101,7 +143,7 @@ def test_saving_and_resuming(tiny, llm, refused, tmp_path):
     with lamina.load(tiny[0], precision="exact") as other:
         restored = other.restore(tmp_path / "saved")
         assert other.generate(PROMPT, **SAMPLED).logprobs == cold(llm)
-        with refused("not in llm.adapters"):
+        with refused("the object that was given is not in llm.adapters", "under any name"):
             other.resume(restored)
         other.adapters["any"] = lora
         resumed = other.resume(restored, 4)
@@ -142,7 +184,6 @@ def test_the_command_takes_paths(tiny, llm, tmp_path, capsys, name):
         ({"control": "a"}, ["pass it as lora"]),
         ({"lora": "a:nan"}, ["scale"]),
         ({"lora": {"a": "much"}}, ["needs a scale"]),
-        ({"lora": ["a", "a:2"]}, ["twice"]),
         ({"lora": "a@0-1"}, ["only a control vector"]),
         ({"control": "mood@1-2"}, ["layer 2", "0 to 1"]),
         ({"control": "mood@1-0"}, ["backwards"]),

@@ -75,9 +75,8 @@ def _spelled_entry(name: Any, value: Any) -> str:
 
 
 def _checked(texts: tuple[str, ...]) -> tuple[str, ...]:
-    names = [Choice.read(text).name for text in texts]
-    if len(set(names)) < len(names):
-        raise _fault("a name is given twice")
+    for text in texts:
+        Choice.read(text)
     return texts
 
 

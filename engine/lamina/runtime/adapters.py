@@ -1,7 +1,8 @@
 """The LoRA adapters and control vectors that a model's requests can choose from."""
 
-import collections
 import os
+import re
+import threading
 import weakref
 from collections.abc import Iterator, Mapping, MutableMapping
 from typing import Any
@@ -24,7 +25,8 @@ def read_adapters(options: AdapterFiles, base: BaseModel) -> dict[str, Loaded]:
     """What the load options name, checked before any weight is read."""
     named = {name: _loaded(name, path, base) for name, path in options.adapter_files().items()}
     _check_count(named)
-    _select(named, AdapterOptions(lora=options.default_lora, control=options.default_control), base.layers)
+    defaults = AdapterOptions(lora=options.default_lora, control=options.default_control)
+    _select(named, {}, defaults, base.layers)
     return named
 
 
@@ -37,12 +39,14 @@ class Adapters(MutableMapping[str, Adapter]):
     def __init__(self, engine: Engine, named: Mapping[str, Loaded], files: AdapterFiles) -> None:
         self._engine, self._base = engine, engine.weights.base
         self._defaults = {"lora": files.default_lora, "control": files.default_control}
-        self._named = dict(named)  # replaced on the engine's thread, and never changed
         # A digest is a name too, and the only one of an adapter that a request gave as an object.
-        self._by_digest = weakref.WeakValueDictionary({one.digest: one for one in named.values()})
+        self._by_digest = weakref.WeakValueDictionary[str, Loaded]()
+        self._lock = threading.Lock()
         self._copies = weakref.WeakKeyDictionary[Adapter, Loaded]()  # kept for as long as those objects are
+        # Replaced on the engine's thread, and never changed.
+        self._named = {name: self._shared(one) for name, one in named.items()}
         if named:
-            engine.call(lambda: engine.programs.keep(list(named.values())))
+            engine.call(lambda: engine.programs.keep(list(self._named.values())))
 
     def __getitem__(self, name: str) -> Adapter:
         return jax.tree.map(lambda values: values, self._named[name].adapter)
@@ -75,28 +79,31 @@ class Adapters(MutableMapping[str, Adapter]):
     def select(self, options: AdapterOptions) -> Selection:
         if not options.lora and not options.control:
             return NO_ADAPTERS
-        return _select(collections.ChainMap(self._named, self._by_digest), options, self._base.layers)
+        return _select(self._named, self._by_digest, options, self._base.layers)
 
     def choose(self, options: Mapping[str, Any]) -> Selection:
         """For a call whose only options are `lora` and `control`."""
         return self.select(parse(AdapterOptions, self.by_name(options)))
 
     def as_objects(self, options: Mapping[str, Any]) -> dict[str, Any]:
-        """`lora` and `control` as the model takes them. Objects pass as they are: they may be traced."""
-        objects = {
-            key: given for key, given in options.items() if key in self._defaults and _has_objects(given)
-        }
+        """`lora` and `control` as the model takes them. What is being traced passes as it is."""
+        others = dict(options)
         found: dict[str, list[Any]] = {"lora": [], "control": []}
-        for loaded, scale, layers in self.choose({**options, **dict.fromkeys(objects, ())}).uses:
+        for key in found:
+            if _is_traced(given := options.get(key)):
+                items = given if isinstance(given, list) else [given]
+                found[key] = [item for item in items if _is_traced(item)]
+                others[key] = [item for item in items if not _is_traced(item)]
+        for loaded, scale, layers in self.choose(others).uses:
             if loaded.is_lora:
                 found["lora"].append((loaded.adapter, scale))
             else:
                 found["control"].append((loaded.adapter.only(layers[0], layers[-1]), scale))
-        return found | objects
+        return found
 
     def _without_objects(self, given: Any) -> Any:
-        if isinstance(given, Mapping):
-            return {self._without_objects(key): value for key, value in given.items()}
+        if isinstance(given, Mapping) and any(isinstance(key, Adapter) for key in given):
+            given = list(given.items())  # two objects may have one digest
         if isinstance(given, list | tuple):
             return (tuple if isinstance(given, tuple) else list)(map(self._without_objects, given))
         if isinstance(given, Adapter):
@@ -105,7 +112,8 @@ class Adapters(MutableMapping[str, Adapter]):
         return given
 
     def _shared(self, loaded: Loaded) -> Loaded:
-        return self._by_digest.setdefault(loaded.digest, loaded)
+        with self._lock:  # a digest stands only for as long as the copy that won it lives
+            return self._by_digest.setdefault(loaded.digest, loaded)
 
     def _put(self, name: str, new: Loaded | None) -> None:
         def put() -> None:
@@ -117,8 +125,9 @@ class Adapters(MutableMapping[str, Adapter]):
         self._engine.call(put)
 
 
-def _has_objects(given: Any) -> bool:
-    return any(map(_has_objects, given)) if isinstance(given, list | tuple) else isinstance(given, Adapter)
+def _is_traced(given: Any) -> bool:
+    leaves = [] if isinstance(given, Mapping) else jax.tree.leaves(given)  # which could not sort its keys
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in leaves)
 
 
 def _loaded(name: Any, given: Any, base: BaseModel) -> Loaded:
@@ -140,16 +149,20 @@ def _check_count(named: Mapping[str, Loaded]) -> None:
         raise LaminaError(f"at most {MAX_ADAPTERS} adapters can be loaded at once")
 
 
-def _select(known: Mapping[str, Loaded], options: AdapterOptions, layers: int) -> Selection:
+def _select(
+    named: Mapping[str, Loaded], by_digest: Mapping[str, Loaded], options: AdapterOptions, layers: int
+) -> Selection:
     uses = []
     for option, is_lora, texts in ("lora", True, options.lora), ("control", False, options.control):
         for name, scale, span in map(Choice.read, texts or ()):
-            if (one := known.get(name)) is None:
-                names = [key for key, other in known.items() if key != other.digest]
-                raise LaminaError(f"{option}: {name!r:.100} is not in llm.adapters, which has {names!r:.200}")
+            is_object = name not in named and re.fullmatch("[0-9a-f]{48}", name)
+            label = f"{option}: " + ("the object that was given" if is_object else f"{name!r:.100}")
+            if (one := named.get(name) or by_digest.get(name)) is None:
+                hint = "; add one with the same values, under any name" if is_object else ""
+                raise LaminaError(f"{label} is not in llm.adapters, which has {list(named)!r:.200}{hint}")
             if one.is_lora != is_lora:
                 kind, right = ("a LoRA", "lora") if one.is_lora else ("a control vector", "control")
-                raise LaminaError(f"{option}: {name!r:.100} is {kind}, so pass it as {right}")
+                raise LaminaError(f"{label} is {kind}, so pass it as {right}")
             if span and span.stop > layers:
                 raise LaminaError(f"{option} names layer {span[-1]}, but the layers are 0 to {layers - 1}")
             if rounded := float(np.float32(scale)):

@@ -80,6 +80,7 @@ class Engine:
         flight = Flight([Plan() for _ in self.schedulers], self.schedulers, self.budget, (tokens, outputs))
         flight.start(self.programs)
         if self.programs.kept:
+            self.programs.drop_unnamed()
             flight.plans[0].adapters[0] = self.programs.kept
             flight.start(self.programs)
         flight.redraw(self.programs, always=True)
@@ -163,6 +164,8 @@ class Engine:
 
     def _receive(self) -> None:
         message = self._inbox.get()
+        if all(seat.request.is_over for seat in self._seats()):
+            self.programs.drop_unnamed()
         if isinstance(message, Errand):
             return self._run(message)
         self._stopping |= message is None

@@ -72,6 +72,11 @@ class Programs:
         """These are always shelved together, so that any choice among them runs one program."""
         self._kept, self._shelf = named, None
 
+    def drop_unnamed(self) -> None:
+        """Or requests by name would go on using a larger shelf, for which `warm_up` compiled nothing."""
+        if self._shelf and not self._shelf.holds_only(self._kept):
+            self._shelf = None
+
     def shelf_for(self, plans: Sequence[Plan], later: Iterable[Selection] = ()) -> Shelf | None:
         """None if no row has an adapter. A new shelf also gets what `later` steps are known to need."""
         if not (needed := [selection for plan in plans for selection in plan.adapters.values()]):

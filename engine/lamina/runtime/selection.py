@@ -18,15 +18,16 @@ class Loaded:
     def __init__(self, adapter: LoRA | ControlVector) -> None:
         self.is_lora = isinstance(adapter, LoRA)
         self.adapter = jax.tree.map(lambda values: np.array(values, np.float32, order="C"), adapter)
-        digest = hashlib.sha256()
+        shapes, digest = hashlib.sha256(), hashlib.sha256()
         for place, values in jax.tree.leaves_with_path(self.adapter):
             values.flags.writeable = False
-            digest.update(f"{jax.tree_util.keystr(place)}{values.shape}".encode())
+            shapes.update(f"{jax.tree_util.keystr(place)}{values.shape}".encode())
             digest.update(values)
         if isinstance(adapter, LoRA):
             scales = [adapter.matrices[name].scale for name in sorted(adapter.matrices)]
             digest.update(np.array(scales, np.float32).tobytes())
-        self.digest = digest.hexdigest()[:32]
+        # Shapes come first, so that new values do not reorder a shelf, which would compile again.
+        self.digest = shapes.hexdigest()[:16] + digest.hexdigest()[:32]
 
 
 class Use(NamedTuple):
@@ -69,6 +70,9 @@ class Shelf:
         self.leaves = jax.device_put(leaves, home)
         layout = self._shapes, str(self.structure), [leaf.shape for leaf in leaves]
         self.layout = hashlib.sha256(repr(layout).encode()).hexdigest()
+
+    def holds_only(self, loaded: Iterable[Loaded]) -> bool:
+        return self._places.keys() == {one.digest for one in loaded}
 
     def holds(self, selections: Iterable[Selection]) -> bool:
         return all(use.loaded.digest in self._places for selection in selections for use in selection.uses)
