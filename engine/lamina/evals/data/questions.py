@@ -33,8 +33,8 @@ def listed_choices(row: Row, value: Any) -> tuple[list[Any], list[int] | None]:
         return value, None
     else:
         raise row.place.error(f"the choices must be a list, not {value!r:.60}; or name a column for each")
-    are_marks = isinstance(marks, list) and all(mark in (0, 1) for mark in marks)
-    if not are_marks or len(marks) != len(choices) or 1 not in marks:
+    is_whole = isinstance(marks, list) and len(marks) == len(choices)
+    if not (marks and is_whole and 1 in marks and all(mark in (0, 1) for mark in marks)):
         raise row.place.error("each choice needs a label of 0 or 1, and at least one a label of 1")
     return choices, [index for index, mark in enumerate(marks) if mark == 1]
 
