@@ -61,7 +61,9 @@ class LoRA(Module):
         if alpha is not None and not (isinstance(alpha, numbers.Real) and math.isfinite(alpha)):
             raise LaminaError(f"alpha must be a finite number, not {alpha!r:.40}")
         key = jax.random.key(key) if isinstance(key, int | np.integer) else key
-        for index, name in enumerate(_matching(base, [targets] if isinstance(targets, str) else targets)):
+        for index, name in enumerate(
+            _matching(base, [targets] if isinstance(targets, str) else targets or ())
+        ):
             rows, columns = base.shapes[name]
             own_key, limit = jax.random.fold_in(key, index), columns**-0.5
             a, b = jnp.zeros((rank, columns), jnp.float32), jnp.zeros((rows, rank), jnp.float32)

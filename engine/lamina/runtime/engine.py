@@ -189,7 +189,8 @@ class Engine:
 
     def _seats(self) -> Iterator[Seat]:
         for scheduler in self.schedulers:
-            yield from (*scheduler.running, *scheduler.waiting)
+            yield from scheduler.running
+            yield from scheduler.waiting
 
     def _started(self) -> list[Request]:
         in_flight = [seat for flight in self._flights for plan in flight.plans for seat in plan.owners]
