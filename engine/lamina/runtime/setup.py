@@ -34,7 +34,7 @@ class Setup:
     outline: Decoder
     budget: Budget
     options: LoadOptions
-    adapters: dict[str, Loaded]
+    adapters: dict[str, Loaded] = dataclasses.field(default_factory=dict)
 
     @classmethod
     def open(cls, source: str | os.PathLike[str], options: Mapping[str, Any]) -> "Setup":
