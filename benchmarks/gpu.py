@@ -70,7 +70,8 @@ class Suite:
             return {"runs": ops.matmul_implementation(stack if stacked else matrix, self.backend)}
 
         def attention(group: int, key: int, value: int, type: Any, extras: bool) -> dict[str, Any]:
-            pages = jax.eval_shape(lambda: ops.KeyValuePages.empty(1, 1, key, value, self.backend, type))
+            encoding = type and ops.Encoding(type)
+            pages = jax.eval_shape(lambda: ops.KeyValuePages.empty(1, 1, key, value, self.backend, encoding))
             return {
                 "runs": ops.attention_implementation(
                     group, pages, self.backend, 30.0 * extras or None, extras
