@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from lamina_ops.matmul.cpu_activations import RECORD_COLUMNS, Records
-from lamina_ops.matmul.cpu_weights import Block
+from lamina_ops.matmul.cpu_weights import Block, UnpackedBlock
 from lamina_ops.native.code import F32, I32, Pointer, Value, Variable
 from lamina_ops.native.instructions import ByteDot, InstructionSet
 
@@ -50,7 +50,11 @@ class ByteProducts:
         tokens, group = range(records.tokens), column // scheme.group
         terms = [records.term(record, token, column % RECORD_COLUMNS // scheme.group)[0] for token in tokens]
         starts = [term.splat() if scheme.zero else code.full(0, I32) for term in terms]
-        dots = {cell: ByteDot(self.isa, starts[cell[1]], scheme.peak, scheme.signed) for cell in self.totals}
+        in_order = isinstance(blocks[0], UnpackedBlock)  # packed ones need room to be decoded ahead
+        dots = {
+            cell: ByteDot(self.isa, starts[cell[1]], scheme.peak, scheme.signed, in_order)
+            for cell in self.totals
+        }
         for quad in range(column // 4, (column + scheme.group) // 4):
             weights = [block.bytes(quad) for block in blocks]
             for token in tokens:

@@ -205,6 +205,11 @@ class Code:
         callee = module.globals.get(name) or ir.Function(module, signature, name)
         return Value(self, self.builder.call(callee, values))
 
+    def pin(self, value: Value) -> Value:
+        """The same value, computed after those that were pinned before. It is one x86 vector register."""
+        signature = ir.FunctionType(value.ir.type, [value.ir.type])
+        return Value(self, self.builder.asm(signature, "", "=x,0", [value.ir], side_effect=True))
+
     def where(self, condition: Value, if_true: Operand, if_false: Operand) -> Value:
         choices = self.matched(if_true, if_false)
         if condition.lanes and not choices[0].lanes:

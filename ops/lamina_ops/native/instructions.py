@@ -47,6 +47,10 @@ class InstructionSet(abc.ABC):
         """`total` as a partial sum to go on from, if partial sums can hold it."""
         return total
 
+    def in_order(self, sums: Value) -> Value:
+        """The same sums, which the compiler may not put off until after later ones."""
+        return sums
+
     def spread_four(self, activations: Pointer, index: int) -> Value:
         """The 4 bytes at `4 * index`, in every lane."""
         return activations.view(I32)[index].splat()
@@ -119,6 +123,10 @@ class Avx2(X86):
     def start(self, total: Value) -> Value | None:
         return None
 
+    def in_order(self, sums: Value) -> Value:
+        # LLVM would finish one token's sums before it begins the next's, and spill every weight to do so.
+        return sums.code.concatenate([sums.code.pin(register) for register in sums.split(2)])
+
 
 class ArmDot(InstructionSet):
     architecture, cpu = "aarch64", "generic"
@@ -149,16 +157,17 @@ class ArmDot(InstructionSet):
 class ByteDot:
     """An exact sum of byte products in each lane, widened as often as the instruction set needs."""
 
-    def __init__(self, isa: InstructionSet, start: Value, peak: int, signed: bool) -> None:
+    def __init__(self, isa: InstructionSet, start: Value, peak: int, signed: bool, in_order: bool) -> None:
+        self._settle = isa.in_order if in_order else lambda sums: sums
         self._isa, self._signed, self._room = isa, signed, isa.steps_before_overflow(peak)
         self._partial, self._steps = isa.start(start), 0
         self._widened = [start] if self._partial is None else []
 
     def add(self, weights: Value, four: Value) -> None:
-        self._partial = self._isa.dot_step(self._partial, weights, four, self._signed)
+        self._partial = self._settle(self._isa.dot_step(self._partial, weights, four, self._signed))
         self._steps += 1
         if self._steps % self._room == 0:
-            self._widened, self._partial = [self.total()], None
+            self._widened, self._partial = [self._settle(self.total())], None
 
     def total(self) -> Value:
         terms = self._widened + ([] if self._partial is None else [self._isa.widen(self._partial)])
