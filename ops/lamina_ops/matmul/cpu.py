@@ -16,7 +16,14 @@ import numpy as np
 
 from lamina_ops.matmul.cpu_activations import RECORD_COLUMNS, Records, round_row
 from lamina_ops.matmul.cpu_products import ByteProducts, FloatProducts
-from lamina_ops.matmul.cpu_weights import Block, ByteScheme, PackedBlock, UnpackedBlock
+from lamina_ops.matmul.cpu_weights import (
+    STREAM_PREFETCH_BYTES,
+    Block,
+    ByteScheme,
+    PacedBlock,
+    PackedBlock,
+    UnpackedBlock,
+)
 from lamina_ops.native.code import F32, I8, LANES, Code, Pointer, Value
 from lamina_ops.native.instructions import InstructionSet
 from lamina_ops.native.launch import Cpu, Input, Job, Output, Size
@@ -27,7 +34,7 @@ from lamina_ops.quant.matrix import QuantizedMatrix
 VECTOR_BYTES = 4 * LANES  # also a cache line
 TOKENS_PER_TILE, TOKENS_PER_TASK = 4, 256
 PANEL_BYTES = 24 << 10
-STREAM_PREFETCH_BYTES = 4096
+FEWEST_PACED_WORDS = 36  # Q4_K's; smaller blocks gain nothing
 PANEL_PREFETCH_LINES = 3  # for each tile, in each turn of the inner loop
 
 
@@ -86,6 +93,8 @@ class Slab:
 
         def read(index: Value) -> list[Block]:
             blocks = [start + index * self.block_size for start in starts]
+            if self.isa.name == "avx2" and self.format.words >= FEWEST_PACED_WORDS:
+                return [PacedBlock(block, self.format, self.isa) for block in blocks]
             for block in blocks:
                 # A loop, because the same prefetches unrolled gave as little as half the speed on Zen 5.
                 for line in self.code.range(0, self.block_size, LANES):

@@ -3,9 +3,11 @@
 import dataclasses
 import functools
 
-from lamina_ops.native.code import F16, F32, I16, I32, LANES, Pointer, Value
+from lamina_ops.native.code import F16, F32, I8, I16, I32, LANES, Pointer, Value
 from lamina_ops.native.instructions import InstructionSet
 from lamina_ops.quant.formats import Floats, Format, Integers, Quad
+
+STREAM_PREFETCH_BYTES = 4096
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,7 +37,7 @@ class PackedBlock:
 
     def __init__(self, words: Pointer, format: Format, isa: InstructionSet) -> None:
         self.format, self.isa = format, isa
-        self._word = functools.cache(lambda index: words.load(index * LANES))
+        self._words, self._loaded = words, dict[int, Value]()
         self._float = functools.cache(self._read_float)
 
     def bytes(self, quad: int) -> Value:
@@ -56,6 +58,11 @@ class PackedBlock:
         if self.format.codes:
             value *= self._integer(self.format.codes, index)
         return value - self.minimum(group) if self.format.minimums else value
+
+    def _word(self, index: int) -> Value:
+        if index not in self._loaded:
+            self._loaded[index] = self._words.load(index * LANES)
+        return self._loaded[index]
 
     def _codes(self, quad: Quad) -> Value:
         parts = []
@@ -95,6 +102,17 @@ class PackedBlock:
             case "half-ue4m3":  # a float16 with these bits is 256 times smaller, denormals included
                 value = ((raw & 127) << 7).to(I16).view(F16).to(F32) * 128.0
                 return code.where((raw & 255).equals(127), 0.0, value)
+
+
+class PacedBlock(PackedBlock):
+    """For AVX2, where decoding a block takes as long as fetching it, and its words overflow the registers."""
+
+    def _word(self, index: int) -> Value:
+        if index not in self._loaded:  # a whole block's prefetches at once would hold up the arithmetic
+            ((self._words + index * LANES).view(I8) + STREAM_PREFETCH_BYTES).prefetch()
+        self._words = self._words.disguised()  # to load a word again is cheaper than to spill it
+        self._loaded[index] = self._words.load(index * LANES)
+        return self._loaded[index]
 
 
 class UnpackedBlock:

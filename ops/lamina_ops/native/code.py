@@ -140,6 +140,12 @@ class Pointer:
     def view(self, element: ir.Type) -> Pointer:
         return Pointer(self.code, self.ir, element)
 
+    def disguised(self) -> Pointer:
+        """The same address, but the compiler cannot reuse what was loaded through this one."""
+        signature = ir.FunctionType(self.ir.type, [self.ir.type])
+        copy = self.code.builder.asm(signature, "", "=r,0", [self.ir], side_effect=True)
+        return Pointer(self.code, copy, self.element)
+
     def prefetch(self, locality: int = 3) -> None:
         """Ask for this cache line. Any address will do: a prefetch cannot fault."""
         self.code.call("llvm.prefetch.p0", VOID, self, *(self.code.value(n, I32) for n in (0, locality, 1)))
