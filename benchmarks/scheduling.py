@@ -1,6 +1,6 @@
-"""What the scheduler, the prefix cache and the samplers cost or save, through the public interface.
+"""What the scheduler, the prefix cache, samplers and adapters cost or save, through the public interface.
 
-    python benchmarks/scheduling.py MODEL.gguf [host_work | long_queue | shared_prefix | samplers]...
+    python benchmarks/scheduling.py MODEL.gguf [host_work | long_queue | shared_prefix | samplers | adapters]...
 
 Run it on a quiet machine, with a small model.
 """
@@ -118,7 +118,20 @@ def samplers(model: str) -> Iterator[str]:
             yield f"Decode with {name}: {statistics.median(ratios):.1%} of greedy's speed"
 
 
+def adapters(model: str) -> Iterator[str]:
+    with lamina.load(model, prefix_cache=False) as llm:
+        targets = [name for name in llm.model.base.shapes if name.startswith("blk.")]
+        llm.adapters["all"] = lamina.research.LoRA.create(llm, 16, targets)
+
+        def times(**options: Any) -> np.ndarray:
+            timings = llm.generate(prompts(1, 256)[0], max_tokens=48, **GREEDY, **options).timings
+            return np.array([timings.prefill, timings.decode])
+
+        prefill, decode = np.median([times() / times(lora="all") for _ in range(6)][1:], axis=0)
+        yield f"With a LoRA of rank 16: prefill at {prefill:.0%} and decode at {decode:.0%} of the speed"
+
+
 if __name__ == "__main__":
-    for measure in (host_work, long_queue, shared_prefix, samplers):
+    for measure in (host_work, long_queue, shared_prefix, samplers, adapters):
         if measure.__name__ in sys.argv[2:] or not sys.argv[2:]:
             print(*measure(sys.argv[1]), sep="\n", flush=True)
