@@ -1,6 +1,6 @@
 """What the scheduler, the prefix cache, samplers and adapters cost or save, through the public interface.
 
-    python benchmarks/scheduling.py MODEL.gguf [host_work | long_queue | shared_prefix | samplers | adapters]...
+    python benchmarks/scheduling.py MODEL.gguf [host_work|long_queue|shared_prefix|samplers|adapters]...
 
 Run it on a quiet machine, with a small model.
 """
