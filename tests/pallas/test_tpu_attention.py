@@ -10,7 +10,8 @@ from attention_cases import CASES, Case
 from lamina_ops.attention import tpu
 from lamina_ops.attention.api import attention_implementation
 from lamina_ops.attention.pages import Scoring, Sight
-from lamina_ops.pallas_tpu import VMEM_BUDGET
+from lamina_ops.invariant import by_tiles
+from lamina_ops.pallas_tpu import SUBLANES, VMEM_BUDGET, dot
 from lowering import lower
 
 pytestmark = pytest.mark.pallas
@@ -29,6 +30,16 @@ LARGER = {
 def no_races(capfd):
     yield
     assert "RACE DETECTED" not in capfd.readouterr().out
+
+
+@pytest.fixture
+def dots_of_one_order(monkeypatch):
+    """The interpreter's dots are the CPU's, which on some CPUs sum in an order that depends on the lines."""
+
+    def in_tiles(x, y, **options):
+        return by_tiles(lambda lines: dot(lines, y, **options), SUBLANES, x)
+
+    monkeypatch.setattr(tpu, "dot", in_tiles)
 
 
 class WithRoundedOperands(Case):
@@ -63,7 +74,7 @@ def test_matches_the_definition(case):
     "case",
     [Case(4, 1, lengths=(530, 12)), Case(3, 1, lengths=(400, 12), type="q8_0", window=137, has_sinks=True)],
 )
-def test_same_bits_in_prefill_chunks_and_decode(case):
+def test_same_bits_in_prefill_chunks_and_decode(case, dots_of_one_order):
     whole = case.run(INTERPRETED, [case.rows], len(case.rows))
     early = [(sequence, slot) for sequence, slot in case.rows if slot < case.lengths[sequence] - 4]
     chunks = [early[start : start + 77] for start in range(0, len(early), 77)]
@@ -72,7 +83,7 @@ def test_same_bits_in_prefill_chunks_and_decode(case):
         np.testing.assert_array_equal(part, expected)
 
 
-def test_same_bits_alone_and_in_a_batch():
+def test_same_bits_alone_and_in_a_batch(dots_of_one_order):
     case = Case(8, 1, lengths=(6, 3))
     alone = case.run(INTERPRETED, [[row] for row in case.rows], 1)
     np.testing.assert_equal(alone, case.run(INTERPRETED, [case.rows], 32))
