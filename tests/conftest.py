@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from lamina.errors import LaminaError
+from tiny import write_tiny
 
 
 def pytest_configure(config):
@@ -33,6 +34,13 @@ def smol_folder() -> Path:
 
     patterns = ["*.json", "merges.txt", "model.safetensors"]
     return Path(snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=patterns))
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """A model's path, and its float32 tensors."""
+    tensors = {}
+    return write_tiny(tmp_path_factory.mktemp("tiny") / "tiny.gguf", edit=tensors.update), tensors
 
 
 @pytest.fixture

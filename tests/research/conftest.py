@@ -1,14 +1,6 @@
 import pytest
 
 import lamina
-from tiny import write_tiny
-
-
-@pytest.fixture(scope="session")
-def tiny(tmp_path_factory):
-    """A model's path, and its float32 tensors."""
-    tensors = {}
-    return write_tiny(tmp_path_factory.mktemp("research") / "tiny.gguf", edit=tensors.update), tensors
 
 
 @pytest.fixture(scope="session")

@@ -47,14 +47,11 @@ def _spelled(given: Any) -> Any:
     if isinstance(given, Mapping):
         return [_spelled_entry(name, value) for name, value in given.items()]
     items = given if isinstance(given, list | tuple) and not _is_pair(given) else [given]
-    return [
-        _spelled_entry(*item)
-        if _is_pair(item)
-        else os.fspath(item)
-        if isinstance(item, os.PathLike)
-        else item
-        for item in items
-    ]
+    return [_spelled_entry(*item) if _is_pair(item) else _text_if_path(item) for item in items]
+
+
+def _text_if_path(given: Any) -> Any:
+    return os.fspath(given) if isinstance(given, os.PathLike) else given
 
 
 def _is_pair(given: Any) -> bool:
@@ -89,12 +86,11 @@ def _for_all_layers(texts: tuple[str, ...]) -> tuple[str, ...]:
 def _by_name(given: Any) -> Any:
     """Paths alone are their own names."""
     given = [given] if isinstance(given, str | os.PathLike) else given
-    pairs = given.items() if isinstance(given, Mapping) else None
     if isinstance(given, list | tuple):
-        pairs = {str(path): path for path in given}.items()
-    if pairs is None:
-        return given
-    return {name: os.fspath(path) if isinstance(path, os.PathLike) else path for name, path in pairs}
+        given = {str(path): path for path in given}
+    if isinstance(given, Mapping):
+        return {name: _text_if_path(path) for name, path in given.items()}
+    return given
 
 
 Name = Annotated[str, Field(min_length=1, max_length=4096)]
