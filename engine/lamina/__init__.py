@@ -1,10 +1,10 @@
 """Run GGUF language models in JAX."""
 
-from lamina.errors import LaminaError
+from lamina.errors import ContextError, LaminaError
 from lamina.runtime import forks as _forks
 
 # Lazy, so that the tokenizer and the command's help need not wait for JAX.
-lazy from lamina import evals, functional, research
+lazy from lamina import evals, functional, research, server
 lazy from lamina.batch import Batch
 lazy from lamina.llm import LLM, load
 lazy from lamina.loading.convert import convert
@@ -21,6 +21,7 @@ __all__ = [
     "Batch",
     "ChatOptions",
     "Completion",
+    "ContextError",
     "Draft",
     "Drafter",
     "EmbedOptions",
@@ -40,6 +41,7 @@ __all__ = [
     "functional",
     "load",
     "research",
+    "server",
 ]
 
 _forks.watch_forks()

@@ -14,7 +14,7 @@ import numpy as np
 from lamina.batch import Batch
 from lamina.errors import LaminaError
 from lamina.models.decoder import Decoder
-from lamina.results import Completion, Piece, Ranked, Score
+from lamina.results import Activity, Completion, Piece, Ranked, Score
 from lamina.runtime import saved, waiting
 from lamina.runtime.adapters import Adapters
 from lamina.runtime.answers import Answer
@@ -73,6 +73,11 @@ class LLM:
         """What `speculate=` chose, once it has been told of every request that has ended."""
         return self._engine.call(lambda: self._engine.drafter)
 
+    @property
+    def activity(self) -> Activity:
+        """What the engine is doing at this moment. Reading it holds no step up."""
+        return self._engine.activity()
+
     def generate(self, prompt: Prompt, **options: Any) -> Any:
         """The `Completion` of a prompt, or with `n=` a list of them."""
         return self._run(self._intake.generating(prompt, self._intake.settings(options, is_chat=False)))
@@ -90,7 +95,7 @@ class LLM:
         **options: Any,
     ) -> list[Any]:
         """What `generate` gives for each prompt alone. A dict holds a `prompt` and options of its own."""
-        jobs = self._intake.each(listed(prompts, "prompts"), options, is_chat=False)
+        jobs = self._jobs(listed(prompts, "prompts"), options, is_chat=False)
         return self._gather(jobs, progress, return_errors)
 
     def chat_batch(
@@ -102,12 +107,12 @@ class LLM:
         **options: Any,
     ) -> list[Any]:
         """What `chat` gives for each conversation alone. A dict holds `messages` and options of its own."""
-        jobs = self._intake.each(listed(conversations, "conversations"), options, is_chat=True)
+        jobs = self._jobs(listed(conversations, "conversations"), options, is_chat=True)
         return self._gather(jobs, progress, return_errors)
 
     def as_completed(self, requests: Iterable[Any], **options: Any) -> Generator[tuple[int, Any]]:
         """Each request's index, with its result or its error, as it ends. Requests are read lazily."""
-        jobs = self._intake.each(listed(requests, "requests"), options, is_chat=None)
+        jobs = self._jobs(listed(requests, "requests"), options)
         return self._keeping_open(waiting.as_completed(self._engine, jobs))
 
     def stream(self, prompt: Prompt | Conversation, **options: Any) -> Generator[Piece]:
@@ -117,15 +122,34 @@ class LLM:
     async def astream(self, prompt: Prompt | Conversation, **options: Any) -> AsyncGenerator[Piece]:
         """`stream`, for asyncio."""
         answers = await asyncio.to_thread(self._answers, prompt, options)
-        async with contextlib.aclosing(waiting.astream(self._engine, answers)) as pieces:
+        async with contextlib.aclosing(waiting.astream(self._engine, [answers])) as pieces:
+            async for _, piece in pieces:
+                yield piece
+
+    async def astream_batch(
+        self, requests: Iterable[Any], **options: Any
+    ) -> AsyncGenerator[tuple[int, Piece]]:
+        """The pieces of requests like those of `as_completed`, each with its request's index."""
+        groups = await _checked(
+            self._intake.each(self._intake.answers, listed(requests, "requests"), options)
+        )
+        async with contextlib.aclosing(waiting.astream(self._engine, groups)) as pieces:
             async for piece in pieces:
                 yield piece
 
-    def score(self, context: Prompt, continuations: Iterable[Prompt], **adapters: Any) -> list[Score]:
-        """How likely each continuation is. The context is computed once. Takes `lora` and `control`."""
-        return self.score_batch(
-            ((context, one) for one in listed(continuations, "continuations")), **adapters
-        )
+    async def agenerate_batch(self, requests: Iterable[Any], **options: Any) -> list[Any]:
+        """`generate_batch` and `chat_batch`, for asyncio. Cancelling it cancels the requests."""
+        jobs = self._jobs(listed(requests, "requests"), options)
+        return await waiting.agather(self._engine, await _checked(jobs))
+
+    async def ascore_batch(self, pairs: Iterable[tuple[Prompt, Prompt]], **options: Any) -> list[Score]:
+        """`score_batch`, for asyncio."""
+        jobs = self._intake.scorings(listed(pairs, "pairs"), options)
+        return await waiting.agather(self._engine, await _checked(jobs))
+
+    def score(self, context: Prompt, continuations: Iterable[Prompt], **options: Any) -> list[Score]:
+        """How likely each continuation is. The context is computed once. See `ScoreOptions`."""
+        return self.score_batch(((context, one) for one in listed(continuations, "continuations")), **options)
 
     def score_batch(
         self,
@@ -133,10 +157,10 @@ class LLM:
         *,
         progress: bool | None = None,
         return_errors: bool = False,
-        **adapters: Any,
+        **options: Any,
     ) -> list[Any]:
         """A `Score` for each pair of a context and a continuation."""
-        jobs = self._intake.scorings(listed(pairs, "pairs"), self.adapters.choose(adapters))
+        jobs = self._intake.scorings(listed(pairs, "pairs"), options)
         return self._gather(jobs, progress, return_errors)
 
     def logits(self, token_ids: Prompt, **adapters: Any) -> np.ndarray:
@@ -181,6 +205,7 @@ class LLM:
         """Compile now every program that a request may need."""
         for sizes in self.budget.buckets:
             self._engine.call(functools.partial(self._engine.warm_up, *sizes))
+        self._embedder.warm_up()
 
     def clear_prefix_cache(self) -> None:
         self._engine.call(self._engine.clear_prefix_cache)
@@ -205,6 +230,11 @@ class LLM:
     def _answers(self, given: Any, options: dict[str, Any]) -> list[Answer]:
         return self._intake.answers(given, self._intake.settings(options, is_conversation(given)))
 
+    def _jobs(
+        self, items: Iterable[Any], options: dict[str, Any], is_chat: bool | None = None
+    ) -> Iterable[waiting.Job | LaminaError]:
+        return self._intake.each(self._intake.generating, items, options, is_chat)
+
     def _run(self, job: waiting.Job) -> Any:
         return waiting.gather(self._engine, [job])[0]
 
@@ -218,3 +248,8 @@ class LLM:
     def _keeping_open(self, results: Generator[Any]) -> Generator[Any]:
         """This generator holds `self`, so the model outlives it."""
         yield from results
+
+
+async def _checked[Made](made: Iterable[Made | LaminaError]) -> list[Made]:
+    """On a thread, as tokenizing and compiling grammars would hold the event loop up."""
+    return await asyncio.to_thread(list, refuse_errors(made))

@@ -128,3 +128,11 @@ class Ranked:
     index: int  # among the documents as they were given
     score: float  # the log-odds that it is relevant
     document: str
+
+
+@dataclasses.dataclass(frozen=True)
+class Activity:
+    running: int  # sequences
+    waiting: int
+    held_pages: int  # by sequences. The others are free, or in the prefix cache
+    pages: int

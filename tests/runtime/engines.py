@@ -6,8 +6,10 @@ import time
 
 import numpy as np
 
+from lamina.runtime.generation import Generation
 from lamina.runtime.programs import Programs
 from runtime.processes import HANG_SECONDS
+from tiny import IM_END
 
 
 def assert_drains(llm):
@@ -29,6 +31,19 @@ def limit_steps(llm, tokens, monkeypatch):
 
 def random_ids(size, seed=0):
     return np.random.default_rng([size, seed]).integers(128, size=size).tolist()
+
+
+def script_reply(monkeypatch, text):
+    """Narrows a tiny model's masks to the next byte of a text, which the request's own must allow."""
+    tokens, own = [*text.encode(), IM_END], Generation._mask
+
+    def mask(request, constraints, place):
+        token, allowed = tokens[place], own(request, constraints, place)
+        only = np.zeros(-(-request._vocabulary_size // 32), np.uint32)
+        only[token // 32] = 1 << token % 32
+        return only if allowed is None else only & allowed
+
+    monkeypatch.setattr(Generation, "_mask", mask)
 
 
 class Steps:

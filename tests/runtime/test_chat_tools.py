@@ -1,14 +1,13 @@
 """Tools and reasoning through the engine."""
 
+import functools
 import json
 
-import numpy as np
 import pytest
 
 import lamina
-from lamina.runtime.generation import Generation
-from runtime.engines import assert_drains
-from tiny import IM_END, QWEN, write_tiny
+from runtime.engines import assert_drains, script_reply
+from tiny import QWEN, write_tiny
 
 QUESTION = [{"role": "user", "content": "Rain?"}]
 CALLS = "\n".join(
@@ -32,21 +31,8 @@ def qwen(tmp_path_factory):
 
 
 @pytest.fixture
-def says(qwen, monkeypatch):
-    """Narrows each mask to the next byte of a text, which the request's own masks must allow."""
-
-    def script(text):
-        tokens, own = [*text.encode(), IM_END], Generation._mask
-
-        def mask(request, constraints, place):
-            token, allowed = tokens[place], own(request, constraints, place)
-            only = np.zeros(-(-len(qwen.tokenizer) // 32), np.uint32)
-            only[token // 32] = 1 << token % 32
-            return only if allowed is None else only & allowed
-
-        monkeypatch.setattr(Generation, "_mask", mask)
-
-    return script
+def says(monkeypatch):
+    return functools.partial(script_reply, monkeypatch)
 
 
 def streamed(llm, messages, **options):

@@ -16,6 +16,7 @@ from lamina.cli.imatrix import imatrix
 from lamina.cli.inspection import inspect
 from lamina.cli.lm_eval import lm_eval
 from lamina.cli.ngrams import ngrams
+from lamina.cli.serve import serve
 from lamina.cli.text import chat, generate, tokenize
 from lamina.errors import LaminaError
 from lamina.options import invalid_option
@@ -26,7 +27,7 @@ app = App(
     default_parameter=Parameter(negative=()),
     suppress_keyboard_interrupt=False,
 )
-for command in (generate, chat, embed, tokenize, inspect, bench, imatrix, ngrams, convert, merge):
+for command in (generate, chat, serve, embed, tokenize, inspect, bench, imatrix, ngrams, convert, merge):
     app.command(command)
 app.command(evaluate, name="eval")
 app.command(lm_eval, help_flags=(), version_flags=())  # every flag is lm-eval's

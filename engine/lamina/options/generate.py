@@ -36,12 +36,18 @@ class OverflowOptions:
 
 
 @dataclass(frozen=True, kw_only=True)
+class ScoreOptions(AdapterOptions):
+    cache_salt: Annotated[str, Field(max_length=1024)] = dataclasses.field(default="", compare=False)
+    """Share cached prefixes only with requests that give the same text here. No result depends on this."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class DrawOptions(ConstraintOptions, SamplingOptions):
     """All that decides which token follows from some logits."""
 
 
 @dataclass(frozen=True, kw_only=True)
-class GenerateOptions(AdapterOptions, OverflowOptions, DrawOptions):
+class GenerateOptions(ScoreOptions, OverflowOptions, DrawOptions):
     max_tokens: Annotated[int, Field(ge=0)] | None = None
     """The most tokens to generate. Default: until the model stops or the context is full."""
     n: Annotated[int, Field(ge=1, le=65536)] | None = None

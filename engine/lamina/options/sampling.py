@@ -88,13 +88,13 @@ _FILE_KEYS = {
     "repetition_last_n": "penalty_last_n",
 }
 _MIROSTAT_KEYS = {"mirostat_tau": "mirostat_tau", "mirostat_eta": "mirostat_eta"}
-_USUAL_TAU = 5.0
+USUAL_TAU = 5.0
 
 
 def defaults_from(metadata: Mapping[str, Any]) -> dict[str, Any]:
     """The options that a file's `general.sampling.*` keys suggest. A bad value is left out."""
     has_mirostat = metadata.get("general.sampling.mirostat") == 2
-    defaults: dict[str, Any] = {"mirostat_tau": _USUAL_TAU} if has_mirostat else {}
+    defaults: dict[str, Any] = {"mirostat_tau": USUAL_TAU} if has_mirostat else {}
     for name, key in (_FILE_KEYS | (_MIROSTAT_KEYS if has_mirostat else {})).items():
         value = metadata.get(f"general.sampling.{key}")
         if isinstance(value, float):

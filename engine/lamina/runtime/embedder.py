@@ -80,6 +80,14 @@ class Embedder:
             map(Ranked, range(len(found)), found, documents, strict=True), key=lambda ranked: -ranked.score
         )
 
+    def warm_up(self) -> None:
+        """For a model that does nothing else: a batch of each usual size."""
+        model, longest = self._engine.weights, self._engine.budget.context
+        for size in self._sizes if model.head or not model.causal else ():
+            length = min(size, longest)
+            texts = [Framed(np.zeros(length, np.int32), length)] * min(size // length, self._most_texts(size))
+            self._start(scores if model.head else hidden_states, texts, None)
+
     def _settings(self, kind: type, given: Mapping[str, Any]) -> tuple[Any, Overlay | None]:
         options: RerankOptions = parse(kind, self._adapters.by_name(given))
         chosen = self._adapters.as_objects({"lora": options.lora, "control": options.control})

@@ -20,6 +20,7 @@ from lamina.loading.settings import file_error
 from lamina.models.decoder import Decoder
 from lamina.models.sharding import spans_processes
 from lamina.models.stores import STATE
+from lamina.results import Activity
 from lamina.runtime.budget import Budget
 from lamina.runtime.flight import Flight, as_exception
 from lamina.runtime.forks import refuse_forked_child
@@ -100,6 +101,19 @@ class Engine:
         if error:
             raise error
         return result
+
+    def activity(self) -> Activity:
+        """For any thread, so the queue is copied before it is walked."""
+        self._check_open()
+        schedulers = self.schedulers
+        pools = [pool for scheduler in schedulers for pool in scheduler.pools.all]
+        pages = sum(len(pool.holders) for pool in pools)
+        return Activity(
+            running=sum(len(scheduler.running) for scheduler in schedulers),
+            waiting=sum(not seat.request.is_over for one in schedulers for seat in one.waiting.copy()),
+            held_pages=pages - sum(pool.available for pool in pools),
+            pages=pages,
+        )
 
     def warm_up(self, tokens: int, outputs: int) -> None:
         """Compile, by running with nothing to do, every program that a step of these sizes may need."""

@@ -15,7 +15,7 @@ from lamina.options import GenerateOptions
 from lamina.results import Completion, StopReason, TopLogprobs
 from lamina.runtime.extension import SelfExtend
 from lamina.runtime.overflow import Window
-from lamina.runtime.request import PENDING, SHARED, Detail, Prompt, Request
+from lamina.runtime.request import PENDING, Detail, Prompt, Request
 from lamina.runtime.sampling import Sampler, Turn
 from lamina.text import Tokenizer
 from lamina.text.constraints.tokens import has
@@ -202,7 +202,7 @@ class Generation(Request):
         self.next_output = len(self.tokens) - 1
         self.first_draw = self.next_output - drawn
         self.output_start = max(self.first_draw + 1, min(self.window.keep, len(self.prompt.ids)))
-        if self.prompt.scope == SHARED or self.options.banned:
+        if self.prompt.is_shared or self.options.banned:
             self.landmark = len(self.tokens) - UNSETTLED_TOKENS
         self.end = self.first_draw + self._max_tokens
         if not self.options.context_shift:

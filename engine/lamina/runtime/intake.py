@@ -2,13 +2,14 @@
 
 import functools
 import time
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from lamina.errors import LaminaError
+from lamina.errors import ContextError, LaminaError
 from lamina.options import ChatOptions, GenerateOptions, parse
+from lamina.options.generate import ScoreOptions
 from lamina.options.parsing import with_values
 from lamina.results import Completion
 from lamina.runtime.adapters import Adapters
@@ -16,7 +17,8 @@ from lamina.runtime.answers import Answer, score
 from lamina.runtime.engine import Engine
 from lamina.runtime.generation import Generation
 from lamina.runtime.history import input_id
-from lamina.runtime.request import SHARED, Prompt, Request
+from lamina.runtime.prefixes import digest
+from lamina.runtime.request import SALTED, SHARED, Prompt, Request
 from lamina.runtime.selection import Selection
 from lamina.runtime.waiting import Job
 from lamina.text import Tokenizer
@@ -37,9 +39,11 @@ class Intake:
         self._engine, self._adapters, self._context = engine, adapters, engine.budget.context
         self._prefix_cache, self._chat_defaults = prefix_cache, chat_defaults
 
-    def scope(self, private: bool = False) -> str:
+    def scope(self, salt: str = "", private: bool = False) -> str:
         """With no prefix cache each call has a scope of its own, so that its samples still share a prompt."""
-        return SHARED if self._prefix_cache and not private else f"{self._engine.seeds.getrandbits(128):x}"
+        if private or not self._prefix_cache:
+            return f"{self._engine.seeds.getrandbits(128):x}"
+        return SALTED + digest(salt.encode()).hex() if salt else SHARED
 
     def seeded(self, options: Any) -> Any:
         return (
@@ -78,7 +82,8 @@ class Intake:
             options = with_values(options, tools=turn.tools)
         if options.suffix is not None:
             given = self._infill(given, options.suffix)
-        prompt = Prompt(turn.prompt_ids, {}, self.scope()) if turn else self.prompt(given, self.scope())
+        scope = self.scope(options.cache_salt)
+        prompt = Prompt(turn.prompt_ids, {}, scope) if turn else self.prompt(given, scope)
         prompt = prompt._replace(adapters=self._adapters.select(options))
         samples = [
             with_values(options, n=None, sample_index=options.sample_index + index)
@@ -97,9 +102,13 @@ class Intake:
 
         return Job([answer.request for answer in answers], result)
 
-    def each(
-        self, items: Iterable[Any], options: Mapping[str, Any], is_chat: bool | None
-    ) -> Iterator[Job | LaminaError]:
+    def each[Made](
+        self,
+        make: Callable[[Any, GenerateOptions], Made],
+        items: Iterable[Any],
+        options: Mapping[str, Any],
+        is_chat: bool | None = None,
+    ) -> Iterator[Made | LaminaError]:
         """An item may also be a dict of `prompt` or `messages`, and options of its own."""
         named = self._adapters.by_name(options)  # once, as it reads every value of an adapter object
         common = functools.cache(functools.partial(self.settings, named))
@@ -110,7 +119,7 @@ class Intake:
                     raise LaminaError("a request that is a dict needs either a prompt or messages")
                 chat = "messages" in own if own else is_conversation(item) if is_chat is None else is_chat
                 given = own.pop(*kinds) if own else item
-                yield self.generating(given, self.settings({**named, **own}, chat) if own else common(chat))
+                yield make(given, self.settings({**named, **own}, chat) if own else common(chat))
             except LaminaError as error:
                 yield error
 
@@ -138,8 +147,10 @@ class Intake:
             raise LaminaError("the completion was made with adapters whose names now stand for other values")
         return self.prompt(completion.prompt_ids, completion.state.scope)._replace(adapters=adapters)
 
-    def scorings(self, pairs: Iterable[Any], adapters: Selection) -> Iterator[Job | LaminaError]:
-        last, before = None, Prompt([], {}, self.scope())
+    def scorings(self, pairs: Iterable[Any], given: Mapping[str, Any]) -> Iterator[Job | LaminaError]:
+        options = parse(ScoreOptions, self._adapters.by_name(given))
+        adapters = self._adapters.select(options)
+        last, before = None, Prompt([], {}, self.scope(options.cache_salt))
         for pair in pairs:
             try:
                 if not isinstance(pair, list | tuple) or len(pair) != 2:
@@ -227,7 +238,7 @@ class Intake:
         if not prompt.ids:
             raise LaminaError("the prompt is empty, and the model has no token to start from")
         if len(prompt.ids) > self._context and not may_be_cut:
-            raise LaminaError(
+            raise ContextError(
                 f"{self._engine.name}: the prompt has {len(prompt.ids)} tokens, but the context holds "
                 f"{self._context}; shorten it, or load the model with a larger context"
             )
@@ -248,8 +259,8 @@ def listed(items: Any, what: str) -> Iterable[Any]:
     return items
 
 
-def refuse_errors(jobs: Iterable[Job | LaminaError]) -> Iterator[Job]:
+def refuse_errors[Made](jobs: Iterable[Made | LaminaError]) -> Iterator[Made]:
     for index, job in enumerate(jobs):
         if isinstance(job, LaminaError):
-            raise LaminaError(f"request {index}: {job}") from job.__cause__
+            raise type(job)(f"request {index}: {job}") from job.__cause__
         yield job

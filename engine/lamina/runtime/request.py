@@ -12,7 +12,7 @@ from lamina.runtime.sampling import ROW_SIZE, Sampler, Turn
 from lamina.runtime.selection import NO_ADAPTERS, Selection
 
 PENDING = 1 << 30  # plus an output's index, this stands for the token that the step before draws there
-SHARED = ""  # the scope of the prefix cache
+SHARED, SALTED = "", "salted:"  # the usual scope of the prefix cache, and how those of a `cache_salt` begin
 GREEDY = np.zeros(ROW_SIZE, np.int32).tobytes()
 
 
@@ -21,6 +21,11 @@ class Prompt(NamedTuple):
     embeddings: Mapping[int, np.ndarray]  # by the negative ids that stand for them
     scope: str  # only requests of one scope, and with the same adapters, share pages
     adapters: Selection = NO_ADAPTERS
+
+    @property
+    def is_shared(self) -> bool:
+        """Whether later calls can find its pages."""
+        return self.scope == SHARED or self.scope.startswith(SALTED)
 
 
 class Detail(NamedTuple):

@@ -17,7 +17,7 @@ from lamina.runtime.engine import Engine
 from lamina.runtime.intake import Intake
 from lamina.runtime.pools import Pools, Prefix
 from lamina.runtime.prefixes import PageKeys
-from lamina.runtime.request import SHARED, Request
+from lamina.runtime.request import Request
 
 KIND = "completion"
 Path = str | os.PathLike[str]
@@ -49,7 +49,7 @@ def save(engine: Engine, intake: Intake, fingerprint: str, completion: Completio
     record = {
         "completion": dataclasses.asdict(completion),
         "cached": cached,
-        "numerics": _numerics(engine) if prompt.scope == SHARED else None,
+        "numerics": _numerics(engine) if prompt.is_shared else None,
     }
     saving.write(path, KIND, fingerprint, record, taken)
 
@@ -57,10 +57,11 @@ def save(engine: Engine, intake: Intake, fingerprint: str, completion: Completio
 def restore(engine: Engine, intake: Intake, fingerprint: str, path: Path) -> Completion:
     """Keys and values that this engine would not have computed bit for bit serve no other request."""
     record, taken = saving.read(path, KIND, fingerprint)
-    fields, scope = record["completion"], intake.scope(private=record["numerics"] != _numerics(engine))
+    fields = record["completion"]
     settings = parse(
         GenerateOptions if fields["state"]["messages"] is None else ChatOptions, fields["settings"]
     )
+    scope = intake.scope(settings.cache_salt, private=record["numerics"] != _numerics(engine))
     completion = pydantic.TypeAdapter(Completion).validate_python(
         fields | {"settings": settings, "state": fields["state"] | {"scope": scope}}
     )

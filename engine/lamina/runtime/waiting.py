@@ -86,40 +86,61 @@ def gather(
     return results
 
 
+async def agather(engine: Engine, jobs: Sequence[Job]) -> list[Any]:
+    """The results in order. The first error cancels the rest."""
+    requests, ended = [request for job in jobs for request in job.requests], asyncio.Queue[Request]()
+    with _running(engine, requests, _notifier(engine, ended)):
+        for _ in requests:
+            if error := (await ended.get()).error:
+                raise error
+    return [job.result() for job in jobs]
+
+
 def stream(engine: Engine, answers: list[Answer]) -> Generator[Piece]:
     changed: queue.SimpleQueue[Request] = queue.SimpleQueue()
-    with _streaming(engine, answers, changed.put) as unfinished:
+    unfinished = _streamed(answers)
+    with _running(engine, list(unfinished), changed.put):
         while unfinished:
             yield from _news(unfinished, _next(changed))
 
 
-async def astream(engine: Engine, answers: list[Answer]) -> AsyncGenerator[Piece]:
-    loop, changed = asyncio.get_running_loop(), asyncio.Queue[Request]()
+async def astream(engine: Engine, groups: Sequence[list[Answer]]) -> AsyncGenerator[tuple[int, Piece]]:
+    """Each piece with the index of its answer's group."""
+    indices: dict[Request, int] = {one.request: index for index, group in enumerate(groups) for one in group}
+    unfinished, changed = _streamed(itertools.chain(*groups)), asyncio.Queue[Request]()
+    with _running(engine, list(unfinished), _notifier(engine, changed)):
+        while unfinished:
+            for piece in _news(unfinished, request := await changed.get()):
+                yield indices[request], piece
+
+
+def _notifier(engine: Engine, events: asyncio.Queue[Request]) -> Callable[[Request], None]:
+    loop = asyncio.get_running_loop()
 
     def notify(request: Request) -> None:
         try:
-            loop.call_soon_threadsafe(changed.put_nowait, request)
-        except RuntimeError:  # the loop was closed with the stream left open
+            loop.call_soon_threadsafe(events.put_nowait, request)
+        except RuntimeError:  # the loop was closed with the request under way
             engine.cancel(request)
 
-    with _streaming(engine, answers, notify) as unfinished:
-        while unfinished:
-            for piece in _news(unfinished, await changed.get()):
-                yield piece
+    return notify
 
 
 @contextlib.contextmanager
-def _streaming(
-    engine: Engine, answers: list[Answer], notify: Callable[[Request], object]
-) -> Generator[dict[Request, Answer]]:
+def _running(engine: Engine, requests: list[Request], notify: Callable[[Request], object]) -> Generator[None]:
     try:
-        for answer in answers:
-            answer.request.streams = True
-        _submit(engine, [answer.request for answer in answers], notify)
-        yield {answer.request: answer for answer in answers}
+        _submit(engine, requests, notify)
+        yield
     finally:
-        for answer in answers:
-            engine.cancel(answer.request)
+        for request in requests:
+            engine.cancel(request)
+
+
+def _streamed(answers: Iterable[Answer]) -> dict[Request, Answer]:
+    by_request: dict[Request, Answer] = {answer.request: answer for answer in answers}
+    for answer in by_request.values():
+        answer.request.streams = True
+    return by_request
 
 
 def _news(unfinished: dict[Request, Answer], request: Request) -> list[Piece]:

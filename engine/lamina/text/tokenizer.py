@@ -1,5 +1,6 @@
 """The tokenizer that users hold."""
 
+import itertools
 import os
 import re
 from collections import deque
@@ -31,6 +32,7 @@ class Tokenizer:
         self._vocabulary = vocabulary = Vocabulary(metadata, name)
         self._codec = codec = build_codec(vocabulary)
         self._table = TokenTable(vocabulary, codec, special=False)
+        self._special_table = TokenTable(vocabulary, codec, special=True)
         self._add_bos = vocabulary.flag("add_bos_token", codec.add_bos and "bos" in vocabulary.roles)
         # Early Gemma 4 files say not to, and the model then answers badly.
         self._add_bos |= vocabulary.setting("model", str) == "gemma4" and "bos" in vocabulary.roles
@@ -97,14 +99,14 @@ class Tokenizer:
 
     def decode(self, ids: Iterable[int], special: bool = False) -> str:
         """Control tokens print nothing, or with `special` their spelling."""
-        decoder = StreamDecoder(TokenTable(self._vocabulary, self._codec, True) if special else self._table)
+        decoder = self.decoder(special=special)
         return "".join(map(decoder.push, self.check_ids(ids))) + decoder.finish()
 
-    def decoder(self, prompt_ids: Iterable[int] = ()) -> StreamDecoder:
+    def decoder(self, prompt_ids: Iterable[int] = (), special: bool = False) -> StreamDecoder:
         """A decoder for the tokens that follow `prompt_ids`."""
         # The prompt may end inside a character, which has at most three bytes before its last.
         last = prompt_ids[-3:] if hasattr(prompt_ids, "__getitem__") else deque(prompt_ids, maxlen=3)
-        return StreamDecoder(self._table, self.check_ids(last))
+        return StreamDecoder(self._special_table if special else self._table, self.check_ids(last))
 
     def check_ids(self, ids: Iterable[int]) -> list[int]:
         """The ids as a list of Python integers, each of which is in the vocabulary."""
@@ -170,18 +172,21 @@ class Tokenizer:
         filled = re.sub(r"\{\w+\}", lambda match: quoted.get(match[0], match[0]), template)
         return self._with_bos(self._encode_parts(self._unquoted_parts(filled)))
 
-    def apply_infill(self, prefix: str, suffix: str) -> list[int]:
-        """The prompt for the text between `prefix` and `suffix`. It ends at `infill_stop_reasons`."""
-        _check_text(prefix)
-        _check_text(suffix)
+    def apply_infill(self, prefix: str, suffix: str, files: Sequence[tuple[str, str]] = ()) -> list[int]:
+        """The prompt for the text between `prefix` and `suffix`. It ends at `infill_stop_reasons`.
+
+        `files` are the names and texts of others in the same project, for the model to read first.
+        """
+        for text in itertools.chain((prefix, suffix), *files):
+            _check_text(text)
         roles = self._vocabulary.roles
         if "fim_pre" not in roles or "fim_suf" not in roles:
             raise self._vocabulary.error("the model has no tokens for fill-in-the-middle")
         before = [roles["fim_pre"], *self._encode_parts([prefix])]
         after = [roles["fim_suf"], *self._encode_run(suffix)]  # it continues a text, so no space is added
         if "fim_mid" not in roles:  # Codestral reads the suffix first, and then goes on from the prefix
-            return self._with_bos(after + before)
-        return self._with_bos([*before, *after, roles["fim_mid"]])
+            return self._with_bos(self._project(files) + after + before)
+        return self._with_bos([*self._project(files), *before, *after, roles["fim_mid"]])
 
     @property
     def infill_stop_reasons(self) -> dict[int, Literal["eos", "turn"]]:
@@ -189,6 +194,20 @@ class Tokenizer:
         named = [token for role, token in self._vocabulary.roles.items() if role.startswith("fim_")]
         spelled = [token for text, token in self.control_tokens.items() if text in _AFTER_INFILL]
         return dict.fromkeys([*self.stop_reasons, *named, *spelled], "eos")
+
+    def _project(self, files: Sequence[tuple[str, str]]) -> list[int]:
+        """Laid out as llama.cpp does, with a last heading for the file that has the gap."""
+        roles = self._vocabulary.roles
+        name = roles.get("fim_rep", self.control_tokens.get("<|repo_name|>"))
+        separator = roles.get("fim_sep", self.control_tokens.get("<|file_sep|>"))
+        parts: list[str | int] = [name, "myproject\n"] if files and name is not None else []
+        for path, text in files:
+            parts += (
+                ["\n\n--- snippet ---\n\n", text] if separator is None else [separator, f"{path}\n", text]
+            )
+        return self._encode_parts(
+            parts + ([separator, "filename\n"] if files and separator is not None else [])
+        )
 
     def _with_bos(self, ids: list[int], add_bos: bool | None = None) -> list[int]:
         if (self._add_bos if add_bos is None else add_bos) and ids[:1] != [self.bos_id]:

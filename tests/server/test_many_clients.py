@@ -1,0 +1,129 @@
+"""Clients that come together, leave early, or never stop coming."""
+
+import asyncio
+import concurrent.futures
+import gc
+import json
+import random
+import signal
+import subprocess
+import sys
+import threading
+import time
+
+import httpx
+import openai
+import psutil
+import pytest
+
+from runtime.engines import Steps, assert_drains
+from server.servers import ENDLESS, QUESTION, Served, wait_until
+from server.test_bad_input import BAD, VALID
+
+
+def test_64_clients_get_what_each_would_alone(server):
+    asked = [{"prompt": f"hello {'ab' * (i % 20)}", "seed": i, "max_tokens": 4 + i % 9} for i in range(64)]
+    alone = [server.llm.generate(logprobs=True, **request) for request in asked]
+
+    async def ask(client, request):
+        if request["seed"] % 8 == 0:
+            with pytest.raises(openai.BadRequestError):
+                await client.completions.create(model="any", prompt="x" * 200)
+        reply = await client.completions.create(
+            model="any", logprobs=0, stream=request["seed"] % 2 == 0, **request
+        )
+        parts = [chunk.choices[0] async for chunk in reply] if request["seed"] % 2 == 0 else reply.choices
+        return "".join(part.text for part in parts), [
+            x for part in parts for x in part.logprobs.token_logprobs
+        ]
+
+    async def together():
+        http = httpx.AsyncClient(trust_env=False)
+        async with openai.AsyncOpenAI(
+            base_url=f"{server.url}/v1", api_key="none", http_client=http
+        ) as client:
+            return await asyncio.gather(*(ask(client, request) for request in asked))
+
+    assert asyncio.run(together()) == [(one.text, one.logprobs) for one in alone]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_client_that_leaves_frees_its_pages_within_two_steps(server, monkeypatch, stream):
+    """The engine is held in a step until the server has seen the client go."""
+    go_on, left = threading.Event(), {"route": "/completion", "status": "499"}
+    steps, before = Steps(monkeypatch, at=5, action=go_on.wait), server.metric("lamina:replies_total", **left)
+    try:
+        with server.begin("/completion", ENDLESS | {"stream": stream}):
+            assert steps.reached.wait(30) and server.llm.activity.held_pages
+        wait_until(lambda: server.metric("lamina:replies_total", **left) > before)
+    finally:
+        go_on.set()
+    wait_until(lambda: not server.llm.activity.held_pages)
+    assert steps.count <= 5 + 2
+
+
+@pytest.mark.slow
+def test_memory_is_flat_and_no_page_leaks_over_5000_mixed_requests(server):
+    bad = [(route, VALID[route] | {field: value}) for route, field, value in BAD if len(str(value)) < 1000]
+
+    def one(seed):
+        draw = random.Random(seed)
+        text, kind = "".join(draw.choices("abc de", k=draw.randint(1, 80))), draw.randrange(8)
+        if kind == 0:
+            route, body = draw.choice(bad)
+            assert server.http.post(route, json=body).status_code == 400
+        elif kind < 3:
+            body = ENDLESS | {"prompt": text, "stream": draw.random() < 0.5}
+            with server.begin("/completion", body, length=draw.choice([None, None, 10**4])):
+                time.sleep(draw.random() / 50)
+        elif kind == 3:
+            assert server.events("/completion", prompt=text, n_predict=8, n_probs=2)[-1]["stop"]
+        elif kind == 4:
+            server.post("/score", context=text, continuations=["a", "bc"])
+        elif kind == 5:
+            server.post("/v1/embeddings", input=[text])
+        elif kind == 6:
+            server.post(
+                "/v1/chat/completions", messages=QUESTION, max_tokens=6, regex=f"[a-z]{{{seed % 40}}}"
+            )
+        else:
+            server.post("/v1/completions", prompt=text, n=2, max_tokens=6, echo=True, logprobs=1)
+
+    def after(seeds):
+        with concurrent.futures.ThreadPoolExecutor(24) as pool:
+            list(pool.map(one, seeds))
+        wait_until(lambda: not server.llm.activity.held_pages)
+        gc.collect()
+        return len(gc.get_objects()), psutil.Process().memory_info().rss
+
+    type(server.llm).warm_up(server.llm)
+    (objects, resident), (later_objects, later_resident) = after(range(1000)), after(range(1000, 6000))
+    print(f"{later_objects - objects} more objects, {(later_resident - resident) / 1e6:.1f} MB more memory")
+    assert later_objects - objects < 1000 and later_resident - resident < 20e6
+    assert_drains(server.llm)
+    assert not any(slot["is_processing"] for slot in server.http.get("/slots").json())
+
+
+@pytest.mark.slow
+def test_the_command_drains_on_sigterm(model_path):
+    flags = ["--port", "0", "--context", "128", "--max-sequences", "2", "--drain-seconds", "60"]
+    command = [sys.executable, "-m", "lamina", "serve", model_path, *flags]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            url = next(line for line in process.stderr if line.startswith("serving")).split()[-1]
+            with httpx.Client(base_url=url, trust_env=False, timeout=60) as http:
+                assert Served(None, url, http).post("/completion", prompt="a", n_predict=3)[
+                    "tokens_predicted"
+                ]
+                with http.stream(
+                    "POST", "/completion", json=ENDLESS | {"n_predict": 3000, "stream": True}
+                ) as reply:
+                    process.send_signal(signal.SIGTERM)
+                    last = json.loads(
+                        [line for line in reply.iter_lines() if line][-1].removeprefix("data: ")
+                    )
+                assert (last["tokens_predicted"], process.wait(30)) == (3000, 0)
+                log = process.stderr.read()
+            assert log.index("draining") < log.rindex("POST /completion 200") and "Traceback" not in log
+        finally:
+            process.kill()
