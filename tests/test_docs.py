@@ -20,7 +20,7 @@ def run_examples(page):
 
 
 @pytest.mark.parametrize(
-    "page", ["python", "functional", "cache", "sampling", "saving", "research", "adapters", "speculation"]
+    "page", ["python", "functional", "cache", "sampling", "saving", "research", "adapters", "speculation", "server"]
 )
 def test_a_page_runs(page, tmp_path, monkeypatch):
     write_tiny(tmp_path / "model.gguf", type="Q8_0")

@@ -153,12 +153,10 @@ def test_a_slot_is_saved_erased_and_restored(llm, tmp_path):
         assert reused() == len(llm.tokenizer.encode("A slot's text.")) - 1
 
 
-def test_cache_prompt_false_reuses_nothing(server):
-    counts = [
-        server.post("/completion", cache_prompt=flag, **SEEDED)["tokens_cached"]
-        for flag in (True, True, False)
-    ]
-    assert counts[1:] == [2, 0]
+def test_cache_prompt_false_or_another_salt_reuses_nothing(server):
+    fields = [{}, {}, {"cache_prompt": False}, {"cache_salt": "a"}, {"cache_salt": "a"}]
+    replies = [server.post("/completion", prompt=[66] * 40, n_predict=1, **one) for one in fields]
+    assert [reply["tokens_cached"] for reply in replies] == [0, 39, 0, 0, 39]
 
 
 def test_lora_adapters(model_path):

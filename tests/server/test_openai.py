@@ -75,7 +75,7 @@ def test_other_spellings_in_a_chat(server):
 
 def test_the_end_of_a_turn_has_no_logprob(server):
     reply = server.openai.chat.completions.create(
-        messages=QUESTION, logprobs=True, extra_body={"choices": ["é!"]}, **SAMPLED
+        messages=QUESTION, logprobs=True, extra_body={"choices": ["é!"], "reasoning": False}, **SAMPLED
     )
     (choice,) = reply.choices
     assert (choice.message.content, choice.finish_reason) == ("é!", "stop")

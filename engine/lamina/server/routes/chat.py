@@ -77,7 +77,8 @@ class Deltas:
         def choice(delta: Json, logprobs: Json | None = None, reason: str | None = None) -> Json:
             return {"index": piece.index, "delta": delta, "logprobs": logprobs, "finish_reason": reason}
 
-        delta: Json = {} if piece.index in self._calls else {"role": "assistant", "content": ""}
+        if piece.index not in self._calls:  # alone, as OpenAI's client counts a first chunk's logprobs twice
+            yield choice({"role": "assistant", "content": ""})
         calls = enumerate(piece.tool_calls, self._calls[piece.index])
         self._calls[piece.index] += len(piece.tool_calls)
         news = {
@@ -85,7 +86,7 @@ class Deltas:
             "reasoning_content": piece.reasoning,
             "tool_calls": [{"index": index, **call.as_dict()} for index, call in calls],
         }
-        delta |= {name: value for name, value in news.items() if value}
+        delta = {name: value for name, value in news.items() if value}
         logprobs = _logprobs(self._tokenizer, piece)
         if delta or (logprobs and logprobs["content"]):
             yield choice(delta, logprobs)
