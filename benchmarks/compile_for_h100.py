@@ -24,7 +24,7 @@ import jax
 import jax.numpy as jnp
 from jax.experimental import topologies
 
-from lamina.evals.family_shapes import LAYOUTS, seeded_checkpoint
+from lamina.evals.family_shapes import FAMILY_LAYOUTS, seeded_checkpoint
 from lamina.evals.shapes import SHAPES, abstract_step_arguments, blueprint_of
 from lamina.models.blueprint import Blueprint
 from lamina.models.families import outline
@@ -121,7 +121,7 @@ def step_cases(backend: Backend) -> Iterator[Case]:
 
 
 def family_cases(backend: Backend) -> Iterator[Case]:
-    for group in LAYOUTS:
+    for group in FAMILY_LAYOUTS:
         model = outline(Blueprint(seeded_checkpoint(group), backend))
         for tokens in 1, 512:
             arguments = abstract_step_arguments(model, tokens)[:3]

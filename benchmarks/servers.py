@@ -1,13 +1,8 @@
-"""Time `lamina serve` beside llama-server with 16 clients, and beside `generate_batch` with 64.
+"""Rows over HTTP. The clients stream, and do no more than read, as they share the cores with the server."""
 
-    python benchmarks/servers.py FOLDER_OF_LLAMA_CPP_PROGRAMS MODEL.gguf
-
-The clients stream, and do no more than read, as they share the cores with the server.
-"""
-
-import argparse
 import asyncio
 import contextlib
+import functools
 import json
 import socket
 import statistics
@@ -15,11 +10,13 @@ import subprocess
 import sys
 import time
 import urllib.request
-from collections.abc import Generator
+from collections.abc import Generator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+from peers import Peer, Table, spread
+from whole_processes import lamina_command
 
 import lamina
 
@@ -58,15 +55,6 @@ def _is_ready(port: int) -> bool:
     return True
 
 
-def lamina_server(model: Path, *flags: object) -> contextlib.AbstractContextManager[int]:
-    return started(sys.executable, "-m", "lamina", "serve", model, "--speculate", "false", *flags)
-
-
-def peer_server(programs: Path, model: Path, threads: int) -> contextlib.AbstractContextManager[int]:
-    room = ["-np", SEQUENCES, "-c", 256 * SEQUENCES, "--cache-ram", 0]
-    return started(programs / "llama-server", "-m", model, "-t", threads, "-fa", "on", *room)
-
-
 def new_prompts(random: np.random.Generator, count: int) -> list[list[int]]:
     return random.integers(100, 256, (count, PROMPT_TOKENS)).tolist()
 
@@ -97,37 +85,38 @@ def batch_rate(llm: lamina.LLM, prompts: list[list[int]]) -> float:
     return len(prompts) * OUTPUT_TOKENS / (time.perf_counter() - start)
 
 
-def report(name: str, turns: list[tuple[float, float]]) -> None:
-    ours, theirs = map(statistics.median, zip(*turns, strict=True))
-    ratios = [first / second for first, second in turns]
-    spread = f"{statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
-    print(f"| {name} | {ours:.4g} | {theirs:.4g} | {spread} |", flush=True)
+def compare(table: Table, model: Path, loading: Mapping[str, object]) -> None:
+    """Beside llama-server with 16 clients, and beside `generate_batch` with 64."""
+    random, room = np.random.default_rng(0), ("-np", SEQUENCES, "-c", 256 * SEQUENCES)
+    with contextlib.ExitStack() as stack:
+        ours = stack.enter_context(
+            started(*lamina_command("serve", model, "--speculate=false", loading=loading))
+        )
 
+        @functools.cache
+        def port_of(peer: Peer, setting: str) -> int | None:
+            if not (peer.folder / "llama-server").exists():
+                return None
+            return stack.enter_context(started(*peer.command("llama-server", model, setting, *room)))
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("programs", type=Path, help="holds llama-server")
-    parser.add_argument("model", type=Path)
-    parser.add_argument("--repeats", type=int, default=3)
-    arguments, random = parser.parse_args(), np.random.default_rng(0)
+        def figure(field: str, port: int | None) -> float | None:
+            return port and getattr(time_clients(port, new_prompts(random, SEQUENCES)), field)
 
-    print("| What | Lamina's server | Other | Ratio |\n|---|--:|--:|--:|")
-    with (
-        lamina.load(arguments.model, speculate=False) as llm,
-        lamina_server(arguments.model) as ours,
-        peer_server(arguments.programs, arguments.model, llm.backend.threads) as theirs,
-    ):
-        batch_rate(llm, new_prompts(random, SEQUENCES + 1))  # compiles
-        rounds = [
-            [time_clients(port, prompts) for port in (ours, theirs)]
-            for prompts in (new_prompts(random, SEQUENCES) for _ in range(arguments.repeats))
-        ]
-        report("16 clients beside llama-server, tokens a second", [(a.rate, b.rate) for a, b in rounds])
-        report("Seconds to the first token", [(a.first_token, b.first_token) for a, b in rounds])
-        batches = (new_prompts(random, 64) for _ in range(arguments.repeats))
-        turns = [(time_clients(ours, prompts).rate, batch_rate(llm, prompts)) for prompts in batches]
-        report("64 clients beside generate_batch, tokens a second", turns)
+        for name, field in ("tokens a second", "rate"), ("seconds to the first token", "first_token"):
+            table.compare(
+                f"{model.stem}, {SEQUENCES} HTTP clients, {name}",
+                functools.partial(figure, field, ours),
+                lambda peer, setting, field=field: figure(field, port_of(peer, setting)),
+                lower_is_better=field == "first_token",
+            )
 
+        llm, ratios = stack.enter_context(lamina.load(model, speculate=False, **loading)), list[float]()
+        batch_rate(llm, new_prompts(random, 2 * SEQUENCES + 1))  # compiles
 
-if __name__ == "__main__":
-    main()
+        def crowded() -> float:
+            rate = time_clients(ours, prompts := new_prompts(random, 64)).rate
+            ratios.append(rate / batch_rate(llm, prompts))
+            return rate
+
+        name = f"{model.stem}, 64 HTTP clients, tokens a second"
+        table.compare(name, crowded, lambda *_: None, lambda _: f"{spread(ratios)} times generate_batch")

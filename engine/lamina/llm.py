@@ -4,8 +4,9 @@ import asyncio
 import contextlib
 import functools
 import os
+import threading
 import weakref
-from collections.abc import AsyncGenerator, Generator, Iterable, Sequence
+from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Sequence
 from typing import Any, Self
 
 import jax
@@ -177,6 +178,14 @@ class LLM:
         """The documents with their scores, the most relevant first. See `RerankOptions`."""
         return self._embedder.rerank(query, documents, options, progress)
 
+    async def aembed(self, texts: str | Iterable[Any], **options: Any) -> Any:
+        """`embed`, for asyncio."""
+        return await _until_cancelled(self._embedder.embed, texts, options, False)
+
+    async def arerank(self, query: str, documents: Iterable[str], **options: Any) -> list[Ranked]:
+        """`rerank`, for asyncio."""
+        return await _until_cancelled(self._embedder.rerank, query, documents, options, False)
+
     def decode(self, batch: Batch) -> np.ndarray:
         """Add a batch to `sequences`, and return the logits of its flagged entries."""
         return self.sequences.decode(batch)
@@ -253,3 +262,12 @@ class LLM:
 async def _checked[Made](made: Iterable[Made | LaminaError]) -> list[Made]:
     """On a thread, as tokenizing and compiling grammars would hold the event loop up."""
     return await asyncio.to_thread(list, refuse_errors(made))
+
+
+async def _until_cancelled[Result](work: Callable[..., Result], *arguments: Any) -> Result:
+    """Cancelling a task does not stop its thread, so `work` also gets an event to watch."""
+    unwanted = threading.Event()
+    try:
+        return await asyncio.to_thread(work, *arguments, unwanted)
+    finally:
+        unwanted.set()

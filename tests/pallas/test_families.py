@@ -10,7 +10,7 @@ from gguf import GGMLQuantizationType
 import lamina_ops as ops
 from families.cases import DISTINCT, EMBEDDERS, RERANKERS
 from lamina import functional as F
-from lamina.evals.family_shapes import LAYOUTS, seeded_checkpoint
+from lamina.evals.family_shapes import FAMILY_LAYOUTS, seeded_checkpoint
 from lamina.evals.shapes import abstract_step_arguments
 from lamina.loading import open_checkpoint
 from lamina.loading.tensor import Vector
@@ -79,7 +79,7 @@ def test_an_encoders_pass(name, implementation):
     ("implementation", "tokens"),
     [("gpu-wgmma", 512), ("gpu-mma", 1), ("tpu", 512)],
 )
-@pytest.mark.parametrize("group", LAYOUTS)
+@pytest.mark.parametrize("group", FAMILY_LAYOUTS)
 def test_a_step_at_a_real_models_sizes(group, tokens, implementation):
     model = outline(Blueprint(seeded_checkpoint(group), ops.Backend(implementation)))
     assert_lowers(F.step, implementation, *abstract_step_arguments(model, tokens))

@@ -36,6 +36,7 @@ def test_a_completion_whole_and_streamed(server):
         ),
         ({"temperature": -1, "top_k": -1, "grammar": ""}, {"temperature": 0}),
         ({"mirostat": 0, "mirostat_tau": 5}, {}),
+        ({"mirostat_tau": 3}, {"mirostat_tau": 3}),
         ({"mirostat": 2}, {"mirostat_tau": 5}),
         ({"logit_bias": [[65, 9.0], ["B", False]]}, {"logit_bias": {65: 9.0, 66: -math.inf}}),
         ({"grammar": 'root ::= "a"+'}, {"grammar": 'root ::= "a"+'}),
@@ -45,6 +46,14 @@ def test_a_completion_whole_and_streamed(server):
 def test_its_spellings(server, fields, options):
     wanted = server.llm.generate("hello there", **{"seed": 5, "max_tokens": 10} | options)
     assert server.post("/completion", return_tokens=True, **SEEDED | fields)["tokens"] == wanted.token_ids
+
+
+def test_its_default_seed_is_a_new_one(server):
+    seeds = {
+        server.post("/completion", **SEEDED | {"seed": seed})["generation_settings"]["seed"]
+        for seed in (-1, 2**32 - 1)
+    }
+    assert len(seeds - {2**32 - 1}) == 2
 
 
 def test_the_settings_that_it_reports_can_be_sent_back(server):
@@ -86,6 +95,8 @@ def test_tokens_and_templates(server):
 
     prompt = server.post("/apply-template", messages=QUESTION)["prompt"]
     assert prompt == tokenizer.render_chat(QUESTION)
+    closed = server.post("/apply-template", messages=QUESTION, add_generation_prompt=False)["prompt"]
+    assert closed == tokenizer.render_chat(QUESTION, add_generation_prompt=False) != prompt
     chat = server.post("/v1/chat/completions", messages=QUESTION, seed=5, max_tokens=10)
     assert (
         server.post("/completion", **SEEDED | {"prompt": prompt})["content"]
@@ -139,8 +150,8 @@ def test_a_slot_is_saved_erased_and_restored(llm, tmp_path):
 
         def reused():
             return server.post("/completion", prompt="A slot's text.", n_predict=4, seed=1, id_slot=2)[
-                "tokens_cached"
-            ]
+                "timings"
+            ]["cache_n"]
 
         assert reused() == 0
         saved = server.post("/slots/2?action=save", filename="mine.bin")
@@ -156,7 +167,7 @@ def test_a_slot_is_saved_erased_and_restored(llm, tmp_path):
 def test_cache_prompt_false_or_another_salt_reuses_nothing(server):
     fields = [{}, {}, {"cache_prompt": False}, {"cache_salt": "a"}, {"cache_salt": "a"}]
     replies = [server.post("/completion", prompt=[66] * 40, n_predict=1, **one) for one in fields]
-    assert [reply["tokens_cached"] for reply in replies] == [0, 39, 0, 0, 39]
+    assert [reply["timings"]["cache_n"] for reply in replies] == [0, 39, 0, 0, 39]
 
 
 def test_lora_adapters(model_path):

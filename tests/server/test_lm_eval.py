@@ -15,7 +15,7 @@ PAIRS = [
     ("The capital of Sweden is", " Stockholm"),
     ("The capital of Sweden is", " Oslo, or so they say"),
     ("Question: what is 2 + 2?\nAnswer:", " 4"),
-    ("Smörgås", "bord 🥪"),
+    ("Smörgåsbord", " 🥪 och öl"),
 ]
 
 

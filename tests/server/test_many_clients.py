@@ -16,8 +16,9 @@ import openai
 import psutil
 import pytest
 
+from lamina.runtime.embedder import Embedder
 from runtime.engines import Steps, assert_drains
-from server.servers import ENDLESS, QUESTION, Served, wait_until
+from server.servers import ENDLESS, QUESTION, Served, served, wait_until
 from server.test_bad_input import BAD, VALID
 
 
@@ -60,6 +61,42 @@ def test_a_client_that_leaves_frees_its_pages_within_two_steps(server, monkeypat
         go_on.set()
     wait_until(lambda: not server.llm.activity.held_pages)
     assert steps.count <= 5 + 2
+
+
+def test_embeddings_stop_when_their_client_leaves(server, monkeypatch):
+    batches, go_on, start = [], threading.Event(), Embedder._start
+    left = {"route": "/v1/embeddings", "status": "499"}
+
+    def held(*arguments):
+        batches.append(arguments)
+        go_on.wait(30)
+        return start(*arguments)
+
+    monkeypatch.setattr(Embedder, "_start", held)
+    with server.begin("/v1/embeddings", {"input": ["x" * 100] * 500}):
+        wait_until(lambda: batches)
+    wait_until(lambda: server.metric("lamina:replies_total", **left))
+    go_on.set()
+    server.post("/v1/embeddings", input=["x" * 100] * 5)
+    assert len(batches) == 2
+
+
+def test_requests_that_outlast_the_drain_get_an_error(llm):
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        with served(llm, drain_seconds=0) as server:
+            whole, streamed = (
+                pool.submit(
+                    httpx.post,
+                    f"{server.url}/completion",
+                    json=ENDLESS | {"stream": stream},
+                    trust_env=False,
+                    timeout=60,
+                )
+                for stream in (False, True)
+            )
+            wait_until(lambda: llm.activity.running == 2 and llm.activity.held_pages > 4)
+        assert whole.result().status_code == 503
+        assert streamed.result().text.endswith(f"data: {whole.result().text}\n\n")
 
 
 @pytest.mark.slow

@@ -1,6 +1,6 @@
-"""Seeded Q4_K_M models with the layers of real ones, one for each group of families.
+"""Seeded models with the layers of real ones: one for each group of families, and Llamas.
 
-Each has fewer layers than its original, and a vocabulary smaller by as much, so that the parts keep their
+Most have fewer layers than their original, and a vocabulary smaller by as much, so that the parts keep their
 shares of the time. Keys and tensors are those that llama.cpp's converter writes.
 """
 
@@ -11,6 +11,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import gguf
+import ml_dtypes
 import numpy as np
 from gguf import GGMLQuantizationType
 
@@ -58,6 +59,12 @@ def _keys(width: int, hidden: int, heads: int, kv_heads: int, size: int) -> dict
     }  # fmt: skip
 
 
+def _llama(layers: int, width: int, hidden: int, vocabulary: int) -> Layout:
+    attention = {name: shape for name, shape in _attention(width, 32, 8, width // 32).items() if shape[1:]}
+    layer = _norms(width, "attn", "ffn") | attention | _mlp(width, hidden)
+    return Layout("llama", vocabulary, _keys(width, hidden, 32, 8, width // 32), [layer] * layers)
+
+
 def _qwen3_4b() -> Layout:
     layer = _norms(2560, "attn", "ffn") | _attention(2560, 32, 8, 128) | _mlp(2560, 9728)
     return Layout("qwen3", 33792, _keys(2560, 9728, 32, 8, 128), [layer] * 8)
@@ -101,32 +108,37 @@ def _qwen35_4b() -> Layout:
     return Layout("qwen35", 62080, keys, [mixer | rest for mixer in mixers])
 
 
-LAYOUTS: dict[str, Callable[[], Layout]] = {
+FAMILY_LAYOUTS: dict[str, Callable[[], Layout]] = {
     "dense": _qwen3_4b,
     "experts": _qwen3_30b_a3b,
     "latent": _deepseek_v2_lite,
     "recurrent": _qwen35_4b,
 }
+LAYOUTS = FAMILY_LAYOUTS | {
+    "1b": functools.partial(_llama, 16, 2048, 8192, 49152),
+    "1b-quarter": functools.partial(_llama, 4, 2048, 8192, 12288),
+    "8b-eighth": functools.partial(_llama, 4, 4096, 14336, 16128),
+}
 
 
-def seeded_checkpoint(group: str) -> Checkpoint:
-    """Its weights are made as they are read, and its text means nothing."""
-    architecture, vocabulary, keys, layers = LAYOUTS[group]()
+def seeded_checkpoint(layout: str, type: str = "Q4_K_M") -> Checkpoint:
+    """Its weights are made as they are read. `type` is every matrix's, or Q4_K_M for llama.cpp's mix."""
+    architecture, vocabulary, keys, layers = LAYOUTS[layout]()
+    usual, finer = ("Q4_K", "Q6_K") if type == "Q4_K_M" else (type, type)
     width = keys["embedding_length"]
     outer = {"token_embd.weight": (vocabulary, width), "output.weight": (vocabulary, width)}
-    tensors = [_tensor(name, shape, name == "output.weight") for name, shape in outer.items()]
-    tensors.append(_tensor("output_norm.weight", (width,), False))
+    tensors = [
+        _tensor(name, shape, finer if name == "output.weight" else usual) for name, shape in outer.items()
+    ]
+    tensors.append(_tensor("output_norm.weight", (width,), "F32"))
     for index, layer in enumerate(layers):
         for name, shape in layer.items():
-            tensors.append(_tensor(f"blk.{index}.{name}", shape, index % 2 == 1 and name.startswith(_FINER)))
-    metadata = {
-        "general.architecture": architecture,
-        "general.file_type": gguf.LlamaFileType.MOSTLY_Q4_K_M.value,
-    }
-    metadata |= {
+            is_finer = index % 2 == 1 and name.startswith(_FINER)
+            tensors.append(_tensor(f"blk.{index}.{name}", shape, finer if is_finer else usual))
+    metadata = {"general.architecture": architecture} | {
         f"{architecture}.{key}": value for key, value in (keys | {"block_count": len(layers)}).items()
     }
-    return Checkpoint(group, metadata | _vocabulary(vocabulary), {t.name: t for t in tensors}, [])
+    return Checkpoint(layout, metadata | _vocabulary(vocabulary), {t.name: t for t in tensors}, [])
 
 
 def _vocabulary(size: int) -> dict[str, Any]:
@@ -141,9 +153,8 @@ def _vocabulary(size: int) -> dict[str, Any]:
     return {f"tokenizer.ggml.{key}": value for key, value in keys.items()}
 
 
-def _tensor(name: str, shape: tuple[int, ...], finer: bool) -> Tensor:
-    type = "Q6_K" if finer else "Q4_K"
-    type = "F32" if name.endswith(_FLOATS) else _NARROW_BLOCKS[type] if shape[-1] % 256 else type
+def _tensor(name: str, shape: tuple[int, ...], type: str) -> Tensor:
+    type = "F32" if name.endswith(_FLOATS) else _NARROW_BLOCKS.get(type, type) if shape[-1] % 256 else type
     return _Seeded(name, GGMLQuantizationType[type], shape)
 
 
@@ -171,13 +182,18 @@ class _Seeded(Tensor):
 def _blocks(type: GGMLQuantizationType, deviation: float) -> np.ndarray:
     """Random codes, under scales that give the weights this deviation about zero."""
     random = np.random.default_rng(0)
+    if floats := {"F16": np.float16, "BF16": ml_dtypes.bfloat16}.get(type.name):
+        return random.normal(0, deviation, (POOL_BLOCKS, 32)).astype(floats).view(np.uint8)
     blocks = random.integers(256, size=(POOL_BLOCKS, gguf.GGML_QUANT_SIZES[type][1]), dtype=np.uint8)
+    if type.name == "MXFP4":  # a power of two, for levels whose deviation is about 3
+        blocks[:, 0] = 127 + round(np.log2(deviation / 3))
+        return blocks
     halves, signs = blocks.view(np.float16), random.choice([-1.0, 1.0], (POOL_BLOCKS, 1))
-    if type == GGMLQuantizationType.Q4_K:
-        blocks[:, 4:16] = 0x99  # each group's minimum equals its scale, and the block's is the middle code
-        scales, signs = halves[:, :2], signs * [1, 7.5]
-    else:
-        scales = halves[:, -1:] if type == GGMLQuantizationType.Q6_K else halves[:, :1]
+    scales = halves[:, -1:] if type.name in ("Q3_K", "Q6_K") else halves[:, :1]
+    if bits := {"Q2_K": 2, "Q4_K": 4, "Q5_K": 5}.get(type.name):
+        # Each group's minimum equals its scale, and the block's is the middle code.
+        blocks[:, slice(0, 16) if bits == 2 else slice(4, 16)] = 0x99
+        scales, signs = halves[:, -2:] if bits == 2 else halves[:, :2], signs * [1, (2**bits - 1) / 2]
     scales[:] = signs
     scales[:] = signs * deviation / gguf.dequantize(blocks[:256], type).std()
     return blocks

@@ -97,7 +97,7 @@ def measure(llm: LLM, wanted: list[Case], repeats: int) -> Iterator[Speed]:
             *((time_once(llm, case, random), meter.measure()) for _ in range(repeats)), strict=True
         )
         bandwidth, steps = statistics.median(bandwidths), statistics.median(rates) / case.sequences
-        yield Speed(case, list(rates), bandwidth, steps * _bytes_per_step(llm, case) / bandwidth)
+        yield Speed(case, list(rates), bandwidth, steps * bytes_per_step(llm, case) / bandwidth)
 
 
 def weight_bytes_read(llm: LLM, rows: int) -> float:
@@ -114,6 +114,6 @@ def weight_bytes_read(llm: LLM, rows: int) -> float:
     return llm.budget.weight_bytes - held(tables) - unchosen
 
 
-def _bytes_per_step(llm: LLM, case: Case) -> float:
+def bytes_per_step(llm: LLM, case: Case) -> float:
     cached = llm.budget.bytes_read_at(case.depth + case.tokens / 2)
     return weight_bytes_read(llm, case.sequences) + case.sequences * cached

@@ -1,5 +1,6 @@
 """`embed` and `rerank`. Their batches run on the engine's thread, between its steps."""
 
+import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -29,6 +30,8 @@ TOKENS_PER_TEXT = 16  # batches of shorter texts are not full
 POOLINGS: dict[int, Pooling] = {1: "mean", 2: "first", 3: "last"}  # by GGUF's numbers
 ORDERS = {"l2": 2, "l1": 1, "max": np.inf}
 
+type Unwanted = threading.Event | None  # once it is set, no further batch starts
+
 
 class Embedder:
     def __init__(
@@ -45,9 +48,11 @@ class Embedder:
         )
         self._has_states = any(group.recurrent for group in engine.weights.cache_groups)
 
-    def embed(self, texts: Any, given: Mapping[str, Any], progress: bool | None) -> Any:
+    def embed(
+        self, texts: Any, given: Mapping[str, Any], progress: bool | None, unwanted: Unwanted = None
+    ) -> Any:
         if isinstance(texts, str):
-            return self.embed([texts], given, progress)[0]
+            return self.embed([texts], given, progress, unwanted)[0]
         if cause := self._blueprint.checkpoint.setting("lamina.cannot_embed", str, ""):
             raise self._blueprint.error(cause)
         options, overlay = self._settings(EmbedOptions, given)
@@ -57,7 +62,7 @@ class Embedder:
         vectors: Any = (
             [None] * len(framed) if pooling == "none" else np.empty((len(framed), width), np.float32)
         )
-        for first, lengths, hidden in self._run(hidden_states, framed, overlay, progress):
+        for first, lengths, hidden in self._run(hidden_states, framed, overlay, progress, unwanted):
             found = _normalized(self._finite(_pooled(hidden, lengths, pooling)), norm)
             vectors[first : first + len(lengths)] = (
                 np.split(found, lengths.cumsum()[:-1]) if pooling == "none" else found
@@ -65,7 +70,12 @@ class Embedder:
         return vectors
 
     def rerank(
-        self, query: str, documents: Iterable[str], given: Mapping[str, Any], progress: bool | None
+        self,
+        query: str,
+        documents: Iterable[str],
+        given: Mapping[str, Any],
+        progress: bool | None,
+        unwanted: Unwanted = None,
     ) -> list[Ranked]:
         options, overlay = self._settings(RerankOptions, given)
         self._check_reranks()
@@ -74,16 +84,17 @@ class Embedder:
         framer, documents = self._framer(), list(listed(documents, "documents"))
         framed = _each(lambda text: framer.pair(query, text, options.truncate), documents, "document")
         found: list[float] = []
-        for _, lengths, values in self._run(scores, framed, overlay, progress):
+        for _, lengths, values in self._run(scores, framed, overlay, progress, unwanted):
             found += self._finite(values[: len(lengths)]).tolist()
         return sorted(
             map(Ranked, range(len(found)), found, documents, strict=True), key=lambda ranked: -ranked.score
         )
 
     def warm_up(self) -> None:
-        """For a model that does nothing else: a batch of each usual size."""
+        """A batch of each usual size, if this is what the model is for."""
         model, longest = self._engine.weights, self._engine.budget.context
-        for size in self._sizes if model.head or not model.causal else ():
+        is_meant = model.head or not model.causal or self._blueprint.setting("pooling_type", int, 0)
+        for size in self._sizes if is_meant else ():
             length = min(size, longest)
             texts = [Framed(np.zeros(length, np.int32), length)] * min(size // length, self._most_texts(size))
             self._start(scores if model.head else hidden_states, texts, None)
@@ -132,11 +143,14 @@ class Embedder:
         texts: list[Framed],
         overlay: Overlay | None,
         progress: bool | None,
+        unwanted: Unwanted,
     ) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
         """Each batch's first index, lengths and result. The next batch runs while one is being used."""
         started: list[tuple[int, np.ndarray, jax.Array]] = []
         with progress_bar(len(texts), progress) as advance:
             for batch in [*self._batches(texts), None]:
+                if unwanted and unwanted.is_set():
+                    raise LaminaError("the call was cancelled")
                 if batch:
                     started.append(
                         (batch.start, *self._start(function, texts[batch.start : batch.stop], overlay))
@@ -187,7 +201,7 @@ def _each(frame: Callable[[Any], Framed], texts: Any, noun: str) -> list[Framed]
             framed.append(frame(text))
         except LaminaError as error:
             start = f" ({text[:30]!r}{'...' * (len(text) > 30)})" if isinstance(text, str) else ""
-            raise LaminaError(f"{noun} {len(framed)}{start}: {error}") from None
+            raise type(error)(f"{noun} {len(framed)}{start}: {error}") from None
     return framed
 
 

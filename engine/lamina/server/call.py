@@ -1,11 +1,9 @@
 """One request, as its route sees it."""
 
-import asyncio
 import contextlib
-import functools
 import re
 import time
-from collections.abc import AsyncGenerator, Callable, Mapping
+from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
 from typing import Annotated, Any
 
 import pydantic
@@ -16,6 +14,12 @@ from lamina.errors import ContextError, LaminaError
 from lamina.server.faults import Fault
 from lamina.server.replies import Json, reply
 from lamina.server.service import Service
+
+# Validation holds every other request up, so it gets no more than this, bar token ids.
+MAX_FIELDS, MAX_ITEMS = 256, 16384
+_MAY_HOLD_IDS = {"prompt", "input", "content", "context", "tokens"}
+
+Ids = Annotated[list[int], pydantic.FailFast()]
 
 
 class Body(pydantic.BaseModel, strict=True, extra="allow"):
@@ -43,6 +47,11 @@ class Call:
         self.subject = subject
         if not isinstance(given := self.json(), dict):
             raise Fault(400, "the body must be a JSON object")
+        if len(given) > MAX_FIELDS:
+            raise Fault(400, f"the body has {len(given)} fields, and the limit is {MAX_FIELDS}")
+        for name in given.keys() - _MAY_HOLD_IDS:
+            if isinstance(given[name], list | dict) and len(given[name]) > MAX_ITEMS:
+                raise Fault.at(name, f"it has {len(given[name])} items, and the limit is {MAX_ITEMS}")
         try:
             return kind.model_validate({name: value for name, value in given.items() if value is not None})
         except pydantic.ValidationError as error:
@@ -52,9 +61,11 @@ class Call:
         """Take places in the queue until the reply ends."""
         self.stack.enter_context(self.service.queueing(sequences, field or self.subject))
 
-    async def wait_for[Result](self, function: Callable[..., Result], *given: Any, **options: Any) -> Result:
-        work = functools.partial(function, *given, **options)
-        return await asyncio.get_running_loop().run_in_executor(self.service.waiters, work)
+    async def in_turn[Result](
+        self, function: Callable[..., Awaitable[Result]], *given: Any, **options: Any
+    ) -> Result:
+        async with self.service.long_calls:
+            return await function(*given, **options)
 
     def notes(self) -> Json:
         return {"ignored_fields": self.ignored} if self.ignored else {}

@@ -48,7 +48,8 @@ async def streamed(
 
     async def chunks() -> AsyncIterator[Json]:
         async for piece in pieces:
-            for choice in choices(piece):
+            is_long = piece.completion and piece.completion.prompt_logprobs
+            for choice in await asyncio.to_thread(list, choices(piece)) if is_long else choices(piece):
                 chunk = head | {"choices": [choice]}
                 if piece.completion and choice["finish_reason"]:
                     chunk |= _details(piece.completion) | generation.call.notes()

@@ -9,7 +9,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from lamina.server.access import Access
 from lamina.server.faults import Fault
-from lamina.server.replies import refusal
+from lamina.server.replies import event, refusal
 from lamina.server.service import Service
 
 log = logging.getLogger("lamina.server")
@@ -44,6 +44,12 @@ class Gate:
                     route.cancel()
         except Fault as fault:
             await refusal(fault)(scope, receive, watched)
+        except asyncio.CancelledError:  # by uvicorn, once the time to drain is up
+            closing = Fault(503, "the server has shut down")
+            if not status:
+                await refusal(closing)(scope, receive, watched)
+            elif not is_answered:
+                await watched({"type": "http.response.body", "body": event(closing.json)})
         except ConnectionAbortedError:
             pass
         finally:

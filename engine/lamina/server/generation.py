@@ -70,6 +70,8 @@ class Generation:
             try:
                 async for request, piece in source:
                     yield self._counted(request, piece)
+                    if piece.completion:  # many may be ready at once, and other streams need their turn
+                        await asyncio.sleep(0)
             except LaminaError as error:
                 raise self.call.fault(error) from None
 

@@ -33,17 +33,19 @@ def refusal(fault: Fault) -> Response:
     return Response(encoded(fault.json), fault.status, fault.headers, "application/json")
 
 
-def event_stream(events: AsyncIterator[Json], ending: bytes = b"") -> Response:
+def event(value: Json) -> bytes:
+    return b"data: %b\n\n" % encoded(value)
+
+
+def event_stream(values: AsyncIterator[Json], ending: bytes = b"") -> Response:
     """An error is the last event, as the status has already gone."""
 
     async def lines() -> AsyncIterator[bytes]:
         try:
-            async for event in events:
-                yield b"data: %b\n\n" % encoded(event)
+            async for value in values:
+                yield event(value)
         except Exception as error:
-            yield b"data: %b\n\n" % encoded(
-                (error if isinstance(error, Fault) else Fault.unexpected(error)).json
-            )
+            yield event((error if isinstance(error, Fault) else Fault.unexpected(error)).json)
         else:
             yield ending
 
@@ -62,6 +64,14 @@ def usage(completions: Sequence[Completion], samples: int) -> Json:
         "total_tokens": prompts + outputs,
         "prompt_tokens_details": {"cached_tokens": cached},
     }
+
+
+def cached_tokens(completion: Completion | None) -> int:
+    """How many it left in the cache, which lacks the last."""
+    if not completion:
+        return 0
+    start, stop = completion.dropped or (0, 0)
+    return len(completion.prompt_ids) + max(len(completion.token_ids), 1) - (stop - start) - 1
 
 
 def timings(completion: Completion) -> Json:

@@ -80,7 +80,6 @@ class Server:
             log.info("draining")
             server.should_exit = True
             thread.join()
-            service.close()
 
     def __enter__(self) -> Self:
         return self

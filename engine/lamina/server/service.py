@@ -1,7 +1,7 @@
 """What the server keeps between requests."""
 
+import asyncio
 import collections
-import concurrent.futures
 import contextlib
 import dataclasses
 import time
@@ -42,8 +42,8 @@ class Service:
         self.accounts = collections.defaultdict[str, Account](
             lambda: Account([Slot(index) for index in range(llm.budget.max_sequences)])
         )
-        # For calls that wait on the engine or the disk, so that they cannot keep prompts from being read.
-        self.waiters = concurrent.futures.ThreadPoolExecutor(4, "lamina-waiter")
+        # Calls that keep a thread waiting on the engine must leave others for reading prompts.
+        self.long_calls = asyncio.Semaphore(2)
 
     @contextlib.contextmanager
     def queueing(self, sequences: int, field: str) -> Generator[None]:
@@ -59,6 +59,3 @@ class Service:
             yield
         finally:
             self._queued -= sequences
-
-    def close(self) -> None:
-        self.waiters.shutdown(cancel_futures=True)

@@ -4,17 +4,18 @@ import dataclasses
 import difflib
 import hashlib
 import math
+import re
 import secrets
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import pydantic
 
 from lamina.options import GenerateOptions, parse
-from lamina.options.sampling import MAX_HISTORY, USUAL_TAU
+from lamina.options.sampling import MAX_BIASES, MAX_HISTORY, USUAL_TAU
 from lamina.server.call import Body, Call
 from lamina.server.faults import Fault
 from lamina.server.lora import LoraScale, chosen_lora
-from lamina.server.replies import Json
+from lamina.server.replies import Json, encoded
 
 # Where a request has two spellings of one option, the later of these counts.
 SPELLINGS = {
@@ -53,6 +54,7 @@ _OF_NO_CONSEQUENCE = {
     "safety_identifier",
     "prompt_cache_key",
 }
+MAX_PHRASE_BYTES = 1 << 18  # each takes some 200 bytes once it is in a trie
 _MISSPELLED = 0.9  # how like an option's name an unknown one must be
 
 
@@ -70,7 +72,7 @@ class Sharing(Body):
     """The fields that any request with a prompt may have."""
 
     cache_prompt: bool = True
-    cache_salt: str = ""
+    cache_salt: Annotated[str, pydantic.Field(max_length=1024)] = ""
     lora: list[LoraScale] | list[str] | str | dict[str, float] | None = None
 
 
@@ -88,7 +90,7 @@ def read_options(call: Call, body: Sharing, kind: type, **own: Any) -> Json:
     names, extra = {field.name for field in dataclasses.fields(kind)}, body.model_extra or {}
     spellings = {name: name for name in extra if name in names}
     spellings |= {name: other for other, name in SPELLINGS.items() if other in extra and name in names}
-    call.ignored = sorted(extra.keys() - {*spellings, *spellings.values(), *_OF_NO_CONSEQUENCE})[:256]
+    call.ignored = sorted(extra.keys() - {*spellings, *spellings.values(), *_OF_NO_CONSEQUENCE})
     call.spellings = {"lora": "lora", **call.spellings, **spellings}
     _check_ignored(call.ignored, extra, [*names, *SPELLINGS, *type(body).model_fields])
 
@@ -111,17 +113,21 @@ def _translate(call: Call, body: Generating, options: Json) -> None:
             options[name] = min(options[name], MAX_HISTORY)
     if type(seed := options.get("seed")) is int and -(2**63) <= seed < 0:
         options["seed"] = None if seed == -1 else seed + 2**64
-    if options.get("top_p") == 0:
+    if type(options.get("top_p")) in (int, float) and options["top_p"] == 0:
         options |= {"top_p": 1.0, "top_k": 1}
     for name in "grammar", "suffix", "stop":
         if options.get(name) == "":
             del options[name]
     if isinstance(options.get("stop"), list):
         options["stop"] = [text for text in options["stop"] if text != ""]
+    for name in "stop", "banned":
+        if len(encoded(options.get(name))) > MAX_PHRASE_BYTES:
+            raise Fault.at(name, f"its phrases take more than the limit of {MAX_PHRASE_BYTES} bytes")
+    if options.get("top_logprobs"):
+        options["logprobs"] = True
     if "logit_bias" in options:
         options["logit_bias"] = _biases(call, options["logit_bias"])
-    # llama.cpp's clients send a tau even while Mirostat is off.
-    if body.mirostat is not None or "mirostat_tau" in options:
+    if body.mirostat is not None:  # llama.cpp's clients send a tau even while it is off
         options["mirostat_tau"] = options.get("mirostat_tau", USUAL_TAU) if body.mirostat else 0
     if body.best_of not in (1, options.get("n")):
         raise Fault.at("best_of", "it is not supported; ask for n samples with their logprobs")
@@ -139,12 +145,14 @@ def _biases(call: Call, given: Any) -> dict[int, Any]:
     """llama.cpp also takes pairs, a text in place of an id, and false to forbid."""
     biases: dict[int, Any] = {}
     for pair in given.items() if isinstance(given, dict) else given if isinstance(given, list) else [given]:
+        if len(biases) > MAX_BIASES:
+            break  # which the option refuses
         match pair:
             case [int(token), bias] if not isinstance(token, bool):
                 tokens = [token]
-            case [str(text), bias] if isinstance(given, dict) and text.isascii() and text[:19].isdigit():
-                tokens = [int(text[:19])]
-            case [str(text), bias] if len(text) <= 1024:
+            case [str(text), bias] if isinstance(given, dict) and re.fullmatch("-?[0-9]{1,18}", text):
+                tokens = [int(text)]
+            case [str(text), bias] if len(text) <= 64:
                 tokens = call.llm.tokenizer.encode(text, add_bos=False)
             case _:
                 raise Fault.at("logit_bias", "it must map token ids to numbers, or be a list of such pairs")

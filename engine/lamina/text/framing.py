@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from lamina.errors import LaminaError
+from lamina.errors import ContextError, LaminaError
 from lamina.text.tokenizer import Tokenizer
 
 RERANK_TEMPLATE = "tokenizer.chat_template.rerank"
@@ -63,6 +63,6 @@ class Framer:
         if len(ids) > self._context:
             if not truncate or len(ending) >= self._context:
                 advice = "shorten it, raise context or set truncate"
-                raise LaminaError(f"it has {len(ids)} tokens, but the context is {self._context}; {advice}")
+                raise ContextError(f"it has {len(ids)} tokens, but the context is {self._context}; {advice}")
             ids = ids[: self._context - len(ending)] + ending
         return Framed(np.array(ids, np.int32), len(ids))

@@ -181,7 +181,9 @@ class Tokenizer:
             _check_text(text)
         roles = self._vocabulary.roles
         if "fim_pre" not in roles or "fim_suf" not in roles:
-            raise self._vocabulary.error("the model has no tokens for fill-in-the-middle")
+            raise self._vocabulary.error(
+                "the model has no tokens for fill-in-the-middle, which a suffix needs"
+            )
         before = [roles["fim_pre"], *self._encode_parts([prefix])]
         after = [roles["fim_suf"], *self._encode_run(suffix)]  # it continues a text, so no space is added
         if "fim_mid" not in roles:  # Codestral reads the suffix first, and then goes on from the prefix

@@ -18,11 +18,14 @@ from lamina.server.settings import read_options
 from lamina.text import Tokenizer
 
 router = APIRouter()
+_FOR_THE_TEMPLATE = ("reasoning_effort", "add_generation_prompt", "continue_final_message")
 
 
 class ChatBody(envelope.OpenAiBody):
     messages: list[Any]
     reasoning_effort: str | None = None
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool | None = None
 
 
 @router.post("/v1/chat/completions")
@@ -52,13 +55,11 @@ def read_chat(call: Call, body: ChatBody) -> tuple[list[Any], Json]:
     options, messages = read_options(call, body, ChatOptions), body.messages
     if not options.get("truncate_prompt"):
         refuse_oversized(call, len(encoded([messages, options.get("tools")])))
-    if "n_probs" in call.spellings.values() and options["top_logprobs"]:
-        options["logprobs"] = True
+    variables = {name: value for name in _FOR_THE_TEMPLATE if (value := getattr(body, name)) is not None}
     if body.reasoning_effort == "none":
         options["reasoning"] = False
-    elif body.reasoning_effort:
-        effort = {"reasoning_effort": body.reasoning_effort}
-        options["template_arguments"] = effort | options.get("template_arguments", {})
+        del variables["reasoning_effort"]
+    options["template_arguments"] = variables | options.get("template_arguments", {})
     if "developer" not in (call.llm.tokenizer.chat_template or ""):  # OpenAI's newer name for the system
         messages = [
             one | {"role": "system"} if isinstance(one, dict) and one.get("role") == "developer" else one

@@ -34,8 +34,9 @@ class CompletionBody(envelope.OpenAiBody):
 async def completions(call: Calling) -> Response:
     body = call.read(CompletionBody, "prompt")
     scored, count = body.logprobs is not False, body.logprobs if type(body.logprobs) is int else 0
-    own = {"logprobs": scored, "top_logprobs": count, "prompt_logprobs": scored and body.echo}
+    own = {"logprobs": scored, "top_logprobs": count}
     options = read_options(call, body, GenerateOptions, max_tokens=DEFAULT_MAX_TOKENS, **own)
+    options["prompt_logprobs"] = options["logprobs"] and body.echo
     if body.echo and "suffix" in options:
         raise Fault.at("echo", "it cannot be used together with suffix")
     generation = await Generation.of_prompts(call, body, options, body.prompt, body.parse_special)

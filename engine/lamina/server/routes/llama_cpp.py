@@ -5,9 +5,10 @@ import contextlib
 import functools
 import operator
 from collections.abc import AsyncIterator
-from typing import Any
+from typing import Annotated, Any
 
 from fastapi import APIRouter, Response
+from pydantic import Field
 
 from lamina.options import GenerateOptions
 from lamina.results import Completion, Piece
@@ -15,16 +16,17 @@ from lamina.server.call import Body, Call, Calling
 from lamina.server.generation import Generation
 from lamina.server.logprobs import by_token
 from lamina.server.prompts import refuse_oversized
-from lamina.server.replies import Json, event_stream, reply, timings
+from lamina.server.replies import Json, cached_tokens, event_stream, reply, timings
 from lamina.server.settings import Generating, as_llama_cpp, read_options
 
 router = APIRouter()
+ANY_SEED = 2**32 - 1
 STOP_TYPES = {"eos": "eos", "turn": "eos", "stop": "word", "length": "limit"}
 
 
 class NativeBody(Generating):
     return_tokens: bool = False
-    response_fields: list[str] | None = None
+    response_fields: Annotated[list[str], Field(max_length=64)] | None = None
 
 
 class CompletionBody(NativeBody):
@@ -69,7 +71,7 @@ async def infill(call: Calling) -> Response:
 
 def _options(call: Call, body: NativeBody) -> Json:
     options = read_options(call, body, GenerateOptions)
-    return options | {"logprobs": bool(options.get("logprobs") or options.get("top_logprobs"))}
+    return options | {"seed": None} if options.get("seed") == ANY_SEED else options
 
 
 async def _answer(generation: Generation, body: NativeBody) -> Response:
@@ -114,7 +116,7 @@ def _result(
         "model": call.service.alias,
         "tokens_predicted": len(ended.token_ids),
         "tokens_evaluated": len(ended.prompt_ids),
-        "tokens_cached": ended.timings.reused_tokens,
+        "tokens_cached": cached_tokens(ended),
         "generation_settings": as_llama_cpp(ended.settings),
         "prompt": tokenizer.decode(ended.prompt_ids, special=True),
         "has_new_line": "\n" in ended.text,

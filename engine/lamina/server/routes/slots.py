@@ -1,15 +1,15 @@
 """llama.cpp's slots: listing them, and saving, restoring and erasing what they last made."""
 
+import asyncio
 import re
 import time
 from pathlib import Path
 
 from fastapi import APIRouter, Request, Response
 
-from lamina.results import Completion
 from lamina.server.call import Body, Call, Calling
 from lamina.server.faults import Fault
-from lamina.server.replies import Json, reply
+from lamina.server.replies import Json, cached_tokens, reply
 from lamina.server.service import Slot
 
 router = APIRouter()
@@ -44,19 +44,19 @@ async def _save(call: Call, slot: Slot) -> Json:
     path, last = _named_path(call), slot.last
     if not last:
         raise Fault.at("id_slot", f"no completion has ended in slot {slot.id}, so there is nothing to save")
-    await call.wait_for(call.llm.save, last, path)
-    return {"filename": path.name, "n_saved": _cached_tokens(last), "n_written": _size(path)}
+    await call.in_turn(asyncio.to_thread, call.llm.save, last, path)
+    return {"filename": path.name, "n_saved": cached_tokens(last), "n_written": _size(path)}
 
 
 async def _restore(call: Call, slot: Slot) -> Json:
     path = _named_path(call)
-    slot.last = await call.wait_for(call.llm.restore, path)
-    return {"filename": path.name, "n_restored": _cached_tokens(slot.last), "n_read": _size(path)}
+    slot.last = await call.in_turn(asyncio.to_thread, call.llm.restore, path)
+    return {"filename": path.name, "n_restored": cached_tokens(slot.last), "n_read": _size(path)}
 
 
 async def _erase(call: Call, slot: Slot) -> Json:
-    erased, slot.last = _cached_tokens(slot.last), None
-    await call.wait_for(call.llm.clear_prefix_cache)
+    erased, slot.last = cached_tokens(slot.last), None
+    await call.in_turn(asyncio.to_thread, call.llm.clear_prefix_cache)
     return {"n_erased": erased}
 
 
@@ -77,15 +77,8 @@ def _described(call: Call, slot: Slot) -> Json:
         "id": slot.id,
         "n_ctx": call.llm.context,
         "is_processing": slot.requests > 0,
-        "n_past": _cached_tokens(slot.last),
+        "n_past": cached_tokens(slot.last),
     }
-
-
-def _cached_tokens(completion: Completion | None) -> int:
-    if not completion:
-        return 0
-    start, stop = completion.dropped or (0, 0)
-    return len(completion.prompt_ids) + len(completion.token_ids) - (stop - start) - 1
 
 
 def _size(folder: Path) -> int:

@@ -7,7 +7,7 @@ from fastapi import APIRouter, Response
 from pydantic import AliasChoices, Field
 
 from lamina.options import ChatOptions, parse
-from lamina.server.call import Body, Calling
+from lamina.server.call import Body, Calling, Ids
 from lamina.server.replies import reply
 from lamina.server.routes.chat import ChatBody, read_chat
 from lamina.text import Tokenizer
@@ -24,7 +24,7 @@ class TokenizeBody(Body):
 
 
 class DetokenizeBody(Body):
-    tokens: list[int]
+    tokens: Ids
 
 
 @router.post("/tokenize")

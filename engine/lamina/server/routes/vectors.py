@@ -1,5 +1,6 @@
 """Embeddings and reranking."""
 
+import asyncio
 import base64
 import math
 from typing import Annotated, Any, Literal
@@ -9,14 +10,13 @@ from fastapi import APIRouter, Response
 from pydantic import AliasChoices, Field, PositiveInt
 
 from lamina.options import EmbedOptions, RerankOptions
-from lamina.server.call import Call, Calling
+from lamina.server.call import MAX_ITEMS, Call, Calling
 from lamina.server.faults import Fault
 from lamina.server.prompts import refuse_oversized, split_prompts
 from lamina.server.replies import Json, reply
 from lamina.server.settings import Sharing, read_options
 
 router = APIRouter()
-MAX_TEXTS = 16384
 
 
 class EmbeddingBody(Sharing):
@@ -27,7 +27,7 @@ class EmbeddingBody(Sharing):
 
 class RerankBody(Sharing):
     query: str
-    documents: Annotated[list[str], Field(min_length=1, max_length=MAX_TEXTS)]
+    documents: Annotated[list[str], Field(min_length=1)]
     top_n: PositiveInt | None = None
     return_documents: bool = False
 
@@ -48,8 +48,7 @@ async def embeddings(call: Calling) -> Response:
             else vector.tolist()
         )
 
-    def answer() -> Response:
-        vectors = call.llm.embed(texts, progress=False, **options)
+    def answer(vectors: np.ndarray) -> Response:
         data = [
             {"object": "embedding", "index": at, "embedding": encoded(one)} for at, one in enumerate(vectors)
         ]
@@ -58,7 +57,7 @@ async def embeddings(call: Calling) -> Response:
         )
         return call.timed_reply({"object": "list", "model": call.service.alias, "data": data, "usage": usage})
 
-    return await call.wait_for(answer)
+    return await asyncio.to_thread(answer, await call.in_turn(call.llm.aembed, texts, **options))
 
 
 @router.post("/embedding")
@@ -66,11 +65,12 @@ async def embeddings(call: Calling) -> Response:
 async def native_embeddings(call: Calling) -> Response:
     _, texts, options = _read(call)
 
-    def answer() -> Response:
-        vectors = map(np.atleast_2d, call.llm.embed(texts, progress=False, **options))
-        return reply([{"index": index, "embedding": one.tolist()} for index, one in enumerate(vectors)])
+    def answer(vectors: Any) -> Response:
+        return reply(
+            [{"index": at, "embedding": np.atleast_2d(one).tolist()} for at, one in enumerate(vectors)]
+        )
 
-    return await call.wait_for(answer)
+    return await asyncio.to_thread(answer, await call.in_turn(call.llm.aembed, texts, **options))
 
 
 @router.post("/rerank")
@@ -80,25 +80,26 @@ async def native_embeddings(call: Calling) -> Response:
 async def rerank(call: Calling) -> Response:
     body = call.read(RerankBody, "documents")
     options = _admit(call, body, RerankOptions, [body.query, *body.documents])
+    ranked = await call.in_turn(call.llm.arerank, body.query, body.documents, **options)
 
     def answer() -> Response:
         results = [
             {"index": one.index, "relevance_score": (1 + math.tanh(one.score / 2)) / 2, "log_odds": one.score}
             | ({"document": {"text": one.document}} if body.return_documents else {})
-            for one in call.llm.rerank(body.query, body.documents, progress=False, **options)[: body.top_n]
+            for one in ranked[: body.top_n]
         ]
         usage = _usage(call, [f"{body.query} {document}" for document in body.documents])
         return call.timed_reply(
             {"object": "list", "model": call.service.alias, "results": results, "usage": usage}
         )
 
-    return await call.wait_for(answer)
+    return await asyncio.to_thread(answer)
 
 
 def _read(call: Call) -> tuple[EmbeddingBody, list[Any], Json]:
     body, width = call.read(EmbeddingBody, "input"), call.llm.budget.width
-    if len(texts := split_prompts(body.input, "input")) > MAX_TEXTS:
-        raise Fault.at("input", f"there are {len(texts)} texts, and the limit is {MAX_TEXTS}")
+    if len(texts := split_prompts(body.input, "input")) > MAX_ITEMS:
+        raise Fault.at("input", f"there are {len(texts)} texts, and the limit is {MAX_ITEMS}")
     if body.dimensions and body.dimensions > width:
         raise Fault.at("dimensions", f"the model's vectors have only {width}")
     return body, texts, _admit(call, body, EmbedOptions, texts)

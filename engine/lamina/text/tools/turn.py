@@ -37,6 +37,8 @@ class ChatTurn:
     ) -> None:
         self._tokenizer, self._options = tokenizer, options
         arguments = dict(template_arguments or {})
+        if taken := arguments.keys() & {"messages", "self"}:
+            raise LaminaError(f"template_arguments cannot set {min(taken)}")
         toolbox = Toolbox.of(options)
         reasoning = reasoning_format(tokenizer, tools=bool(toolbox.offered))
         messages = [fitted(message, reasoning) for message in check_messages(messages)]
