@@ -20,12 +20,20 @@ def run_examples(page):
 
 
 @pytest.mark.parametrize(
-    "page", ["python", "functional", "cache", "sampling", "saving", "research", "adapters", "speculation", "server"]
+    "page",
+    ["python", "functional", "cache", "sampling", "saving", "research", "adapters", "speculation"],
 )
 def test_a_page_runs(page, tmp_path, monkeypatch):
     write_tiny(tmp_path / "model.gguf", type="Q8_0")
     monkeypatch.chdir(tmp_path)
     assert {"llm", "model"} & run_examples(f"docs/{page}.md").keys()
+
+
+@pytest.mark.slow
+def test_the_page_on_the_server_runs(tmp_path, monkeypatch):
+    write_tiny(tmp_path / "model.gguf", type="Q8_0")
+    monkeypatch.chdir(tmp_path)
+    assert run_examples("docs/server.md")["reply"].usage.completion_tokens
 
 
 def test_the_page_on_embeddings_runs(tmp_path, monkeypatch):

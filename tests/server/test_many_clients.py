@@ -134,7 +134,8 @@ def test_memory_is_flat_and_no_page_leaks_over_5000_mixed_requests(server):
         return len(gc.get_objects()), psutil.Process().memory_info().rss
 
     type(server.llm).warm_up(server.llm)
-    (objects, resident), (later_objects, later_resident) = after(range(1000)), after(range(1000, 6000))
+    # The first thousands fill the allocators' pools.
+    (objects, resident), (later_objects, later_resident) = after(range(3000)), after(range(3000, 8000))
     print(f"{later_objects - objects} more objects, {(later_resident - resident) / 1e6:.1f} MB more memory")
     assert later_objects - objects < 1000 and later_resident - resident < 20e6
     assert_drains(server.llm)
