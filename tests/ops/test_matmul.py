@@ -101,6 +101,16 @@ def test_any_shape(type, rows, columns):
     assert_product(np.asarray(ops.matmul(x, matrix, ops.Backend.choose())), x, dense)
 
 
+@pytest.mark.parametrize(("type", "name"), every_type(lambda type, name: type == Type.Q6_K, KERNELS))
+def test_every_live_count_of_a_bucket(type, name):
+    (x, matrix, _), backend = problem(type, tokens=16), ops.Backend.choose(name)
+    whole = np.asarray(ops.matmul(x, matrix, backend))
+    for size in 4, 8, 16:
+        for live in range(1, size + 1):
+            some = ops.matmul(x[:size], matrix, backend, live=np.int32(live))
+            np.testing.assert_array_equal(np.asarray(some)[:live], whole[:live])
+
+
 def test_no_rows():
     x, matrix, _ = problem(Type.Q8_0, tokens=0)
     assert ops.matmul(x, matrix, ops.Backend.choose()).shape == (0, 70)

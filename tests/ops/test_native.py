@@ -16,6 +16,7 @@ from blocks import Type, random_blocks
 from lamina_ops import disk_cache
 from lamina_ops.native import compiler, cores, dispatcher, ffi, pool
 from lamina_ops.native.instructions import INSTRUCTION_SETS
+from lamina_ops.native.zeros import untouched_zeros
 from recurrent_cases import CASES
 
 DOT_INSTRUCTIONS = {
@@ -188,3 +189,13 @@ def test_recurrent_kernels_stay_in_bounds_and_keep_their_bits_in_wider_strips(ca
     np.testing.assert_array_equal(
         case.call(*operands, None, None, ops.Backend("other", threads=2))[0], expected
     )
+
+
+@pytest.mark.parametrize("shape", [(3,), (1000, 777)])
+def test_untouched_zeros_are_zeros_that_can_be_donated(shape):
+    like, cpu = jax.ShapeDtypeStruct(shape, np.float32), ops.Backend.choose().cpu
+    add_one = jax.jit(lambda x: x + 1, donate_argnums=0)
+    for _ in range(4):  # later ones may get the memory of those before
+        zeros = untouched_zeros(cpu, like)
+        address, ones = zeros.unsafe_buffer_pointer(), add_one(zeros)
+        assert ones.unsafe_buffer_pointer() == address and (np.array(ones) == 1).all()

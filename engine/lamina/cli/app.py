@@ -33,7 +33,7 @@ app.command(evaluate, name="eval")
 app.command(lm_eval, help_flags=(), version_flags=())  # every flag is lm-eval's
 
 
-def main(arguments: Sequence[str] | None = None) -> None:
+def run(arguments: Sequence[str] | None) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):  # a model may say what the terminal cannot encode
         sys.stdout.reconfigure(errors="backslashreplace")
     try:

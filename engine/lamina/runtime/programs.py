@@ -23,6 +23,7 @@ from lamina.runtime.sampling import Sampling, sample
 from lamina.runtime.selection import Loaded, Selection, Shelf, Use
 from lamina.runtime.step import Outputs, step
 from lamina_ops import Backend
+from lamina_ops.native.zeros import untouched_zeros
 
 Leaves = list[jax.Array]
 CACHE_SPEC = P(TENSOR, DATA)  # each place on the data axis has pools of its own
@@ -139,8 +140,11 @@ class Programs:
             cache = weights.empty_cache([room.pages for room in budget.rooms])
             return jax.tree.leaves(cache), jnp.zeros(budget.step_outputs, jnp.int32)
 
-        make = jax.jit(weights.sharding.run(empty, (), STATE_SPECS)) if weights.sharding else empty
-        self._cache, self._drawn = make(weights)
+        if weights.sharding:
+            self._cache, self._drawn = jax.jit(weights.sharding.run(empty, (), STATE_SPECS))(weights)
+        else:
+            zeros = functools.partial(untouched_zeros, weights.backend.cpu)
+            self._cache, self._drawn = jax.tree.map(zeros, jax.eval_shape(lambda: empty(weights)))
         return self.cache
 
     def _embeddings(self, plans: Sequence[Plan], size: int) -> Any:

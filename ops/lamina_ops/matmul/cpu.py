@@ -15,14 +15,16 @@ import jax
 import numpy as np
 
 from lamina_ops.matmul.cpu_activations import RECORD_COLUMNS, Records, round_row
-from lamina_ops.matmul.cpu_products import ByteProducts, Cells, FloatProducts
+from lamina_ops.matmul.cpu_products import ByteProducts, Cells, FloatProducts, ScaledProducts
 from lamina_ops.matmul.cpu_weights import (
     STREAM_PREFETCH_BYTES,
+    SUPER_COLUMNS,
     Block,
     ByteScheme,
     PacedBlock,
     PackedBlock,
     UnpackedBlock,
+    UnpackedSuperBlock,
 )
 from lamina_ops.native.code import F32, I8, I64, LANES, Code, Pointer, Value
 from lamina_ops.native.instructions import InstructionSet
@@ -34,7 +36,6 @@ from lamina_ops.quant.matrix import QuantizedMatrix
 VECTOR_BYTES = 4 * LANES  # also a cache line
 TOKENS_PER_TILE, TOKENS_PER_TASK = 4, 256
 PANEL_BYTES = 24 << 10
-FEWEST_PACED_WORDS = 36  # Q4_K's; smaller blocks gain nothing
 PANEL_PREFETCH_LINES = 3  # for each tile, in each turn of the inner loop
 
 
@@ -54,6 +55,13 @@ class Tiling:
         if tokens <= (8 if isa.vectors > 1 else 4):
             return cls(1, tokens, unpacks=False)
         return cls(min(isa.vectors, 3), narrow, unpacks=True)  # each cell takes two registers
+
+    @property
+    def sizes(self) -> list[int]:
+        """The counts of tokens with code of their own, to spare padding. Streamed code is long."""
+        if self.unpacks:
+            return list(range(1, self.tokens + 1))
+        return [self.tokens * 3 // 4, self.tokens] if self.tokens >= 4 else [self.tokens]
 
 
 @dataclasses.dataclass
@@ -106,7 +114,7 @@ class Slab:
 
         def read(index: Value) -> list[Block]:
             blocks = [start + index * self.block_size for start in starts]
-            if self.isa.name == "avx2" and self.format.words >= FEWEST_PACED_WORDS:
+            if self.isa.sums_in_pairs and self.scheme and self.format.columns == SUPER_COLUMNS:
                 return [PacedBlock(block, self.format, self.isa) for block in blocks]
             for block in blocks:
                 # A loop, because the same prefetches unrolled gave as little as half the speed on Zen 5.
@@ -118,20 +126,26 @@ class Slab:
 
     def _run_panels(self) -> None:
         code, tiles = self.code, self.tiling.tiles
-        columns, vectors = UnpackedBlock.size(self.scheme)
+        whole = self.scheme if self.scheme and self.scheme.integer_scales else None
+        columns, vectors = (UnpackedSuperBlock if whole else UnpackedBlock).size(self.scheme)
         parts = self.format.columns // columns
         capacity = max(1, PANEL_BYTES // (parts * tiles * vectors * VECTOR_BYTES))
         panel = code.stack(F32, capacity * parts * tiles * vectors * LANES)
         starts = [self.block(tile, 0).view(I8) for tile in range(tiles)]
         ahead = code.variable(0)
 
-        def unpacked(index: Value, tile: Value | int) -> UnpackedBlock:
-            return UnpackedBlock(panel + (index * tiles + tile) * (vectors * LANES), self.scheme)
+        def unpacked(index: Value, tile: Value | int) -> Any:
+            own = panel + (index * tiles + tile) * (vectors * LANES)
+            return UnpackedSuperBlock(own, whole, prefetch) if whole else UnpackedBlock(own, self.scheme)
 
-        def read(index: Value) -> list[Block]:
+        def prefetch() -> None:
             for start, line in itertools.product(starts, range(PANEL_PREFETCH_LINES)):
                 (start + ahead.value + line * VECTOR_BYTES).prefetch()
             ahead.value += pace
+
+        def read(index: Value) -> list[Block]:
+            if not whole:
+                prefetch()
             return [unpacked(index, tile) for tile in range(tiles)]
 
         for first in code.range(0, self.blocks, capacity):
@@ -143,7 +157,11 @@ class Slab:
                         unpacked(index * parts + part, tile).fill(packed, part * columns)
             # While this panel is used, the next one's words arrive at an even pace, or the next slab's.
             following = code.where(first + count < self.blocks, first + count, self.blocks * tiles)
-            turns = count * parts * ((self.token_count + self.tiling.tokens - 1) // self.tiling.tokens)
+            turns = (
+                count
+                * (columns // RECORD_COLUMNS if whole else parts)
+                * ((self.token_count + self.tiling.tokens - 1) // self.tiling.tokens)
+            )
             pace = code.minimum(
                 PANEL_PREFETCH_LINES * VECTOR_BYTES, code.value(4 * capacity * self.block_size) // turns + 1
             )
@@ -154,27 +172,35 @@ class Slab:
         self, start: Value, count: Value, columns: int, read: Callable[[Value], Sequence[Block]]
     ) -> None:
         """Add to every token's sums the products of `count` blocks of `columns`, from column `start` on."""
-        code, tokens = self.code, self.tiling.tokens
-        for token in code.range(0, self.token_count, tokens):
+        code, most = self.code, self.tiling.tokens
+
+        def sweep(token: Value, tokens: int) -> None:
             cells = itertools.product(range(self.tiling.tiles), range(tokens))
             totals = {(tile, t): code.variable(self.sums(token + t, tile).load()) for tile, t in cells}
-            products = self._products(totals, token)
+            products = self._products(totals, token, tokens)
             for index in code.range(0, count):
                 products.add(read(index), start + index * columns, columns)
             for (tile, t), total in totals.items():
                 self.sums(token + t, tile)[0] = total.value
 
-    def _products(self, totals: Cells, token: Value) -> ByteProducts | FloatProducts:
-        tokens = self.tiling.tokens
+        for token in code.range(0, self.token_count, most):
+            needed = code.minimum(most, self.token_count - token)
+            for fewer, tokens in itertools.pairwise([0, *self.tiling.sizes]):
+                with code.when((needed > fewer) & (needed <= tokens)):
+                    sweep(token, tokens)
+
+    def _products(self, totals: Cells, token: Value, tokens: int) -> ByteProducts | FloatProducts:
         rows = [self.first_token + self.code.minimum(token + t, self.token_count - 1) for t in range(tokens)]
         if self.sources:
             rows = [self.sources[row].to(I64) for row in rows]
         if self.scheme is None:
             return FloatProducts(totals, [self.x + row * self.width for row in rows])
-        records = Records(self.scheme, 1 if self.sources else tokens)
-        runs = rows if self.sources else [(self.first_token + token) // tokens]
+        records = Records(self.scheme, 1 if self.sources else self.tiling.tokens)
+        runs = rows if self.sources else [(self.first_token + token) // records.tokens]
         starts = [self.x + run * (self.width // RECORD_COLUMNS) * records.size for run in runs]
-        return ByteProducts(totals, starts, records, self.isa)
+        return (ScaledProducts if self.scheme.integer_scales else ByteProducts)(
+            totals, starts, records, self.isa
+        )
 
 
 def multiply(

@@ -2,12 +2,14 @@
 
 import dataclasses
 import functools
+from collections.abc import Callable, Iterable, Iterator
 
 from lamina_ops.native.code import F16, F32, I8, I16, I32, LANES, Pointer, Value
-from lamina_ops.native.instructions import InstructionSet
+from lamina_ops.native.instructions import ACTIVATION_PEAK, InstructionSet
 from lamina_ops.quant.formats import Floats, Format, Integers, Quad
 
 STREAM_PREFETCH_BYTES = 4096
+PART_COLUMNS, SUPER_COLUMNS = 32, 256
 
 
 @dataclasses.dataclass(frozen=True)
@@ -20,6 +22,7 @@ class ByteScheme:
     peak: int
     signed: bool
     has_minimums: bool
+    integer_scales: bool  # a block's groups are scaled and summed as integers: see `ScaledProducts`
 
     @classmethod
     def of(cls, format: Format, isa: InstructionSet) -> ByteScheme:
@@ -29,7 +32,16 @@ class ByteScheme:
         zero, peak = (0, 128) if signed else (-low, high - low)
         # As in llama.cpp, so that no type is rounded more coarsely than it is there.
         span = 256 if format.columns == 256 else 32
-        return cls(format.group, span, zero, peak, signed, format.minimums is not None)
+        # With a zero point, a group's products must fit a pair of int16 once they are centred.
+        fits = not zero or format.group // 2 * max(-low, high) * ACTIVATION_PEAK < 2**15
+        integer_scales = isa.sums_in_pairs and format.group_scales is not None and fits
+        return cls(format.group, span, zero, peak, signed, format.minimums is not None, integer_scales)
+
+
+def paired_groups(index: int) -> tuple[int, int]:
+    """Every other byte of a word, as one mask or shift turns those into a pair of int16."""
+    first = index // 2 * 4 + index % 2
+    return first, first + 2
 
 
 class PackedBlock:
@@ -38,7 +50,7 @@ class PackedBlock:
     def __init__(self, words: Pointer, format: Format, isa: InstructionSet) -> None:
         self.format, self.isa = format, isa
         self._words, self._loaded = words, dict[int, Value]()
-        self._float = functools.cache(self._read_float)
+        self._float, self._pair = functools.cache(self._read_float), functools.cache(self._read_pair)
 
     def bytes(self, quad: int) -> Value:
         """Columns `4 * quad` and the next three, as the bytes of each lane."""
@@ -58,6 +70,28 @@ class PackedBlock:
         if self.format.codes:
             value *= self._integer(self.format.codes, index)
         return value - self.minimum(group) if self.format.minimums else value
+
+    def parts(self) -> Iterable[int]:
+        return range(self.format.columns // PART_COLUMNS)
+
+    def group_scale(self, group: int) -> Value:
+        """As an int16, in both halves of each lane."""
+        assert self.format.group_scales
+        pair = self._pair(self.format.group_scales, group - group % 4 + group % 2)
+        return pair.shuffle([lane - lane % 2 + group % 4 // 2 for lane in range(2 * LANES)])
+
+    def minimum_pair(self, index: int) -> Value:
+        """The group minimums of `paired_groups(index)`, as int16."""
+        assert self.format.group_minimums
+        return self._pair(self.format.group_minimums, paired_groups(index)[0])
+
+    def factor(self, index: int) -> Value:
+        """What multiplies the whole block's group scales, or at 1 its group minimums."""
+        return self._float(self.format.minimums if index else self.format.scales, 0)
+
+    def _read_pair(self, field: Integers, first: int) -> Value:
+        both = self._codes(field.quads[first // 4]).view(I16)
+        return (both >> 8 if first % 2 else both & 255) - field.zero
 
     def _word(self, index: int) -> Value:
         if index not in self._loaded:
@@ -107,12 +141,16 @@ class PackedBlock:
 class PacedBlock(PackedBlock):
     """For AVX2, where decoding a block takes as long as fetching it, and its words overflow the registers."""
 
+    def bytes(self, quad: int) -> Value:
+        # Evenly and in order, as prefetches that come together hold up the arithmetic.
+        first, last = (index * self.format.words * 4 // self.format.columns for index in (quad, quad + 1))
+        for line in range(first, last):
+            ((self._words + line * LANES).view(I8) + STREAM_PREFETCH_BYTES).prefetch()
+        return super().bytes(quad)
+
     def _word(self, index: int) -> Value:
-        if index not in self._loaded:  # a whole block's prefetches at once would hold up the arithmetic
-            ((self._words + index * LANES).view(I8) + STREAM_PREFETCH_BYTES).prefetch()
         self._words = self._words.disguised()  # to load a word again is cheaper than to spill it
-        self._loaded[index] = self._words.load(index * LANES)
-        return self._loaded[index]
+        return self._words.load(index * LANES)
 
 
 class UnpackedBlock:
@@ -152,6 +190,46 @@ class UnpackedBlock:
 
     def column(self, index: int) -> Value:
         return self.vectors.load(index * LANES)
+
+
+class UnpackedSuperBlock:
+    """The same for a whole block with integer scales. `each_part` is called as each part of it is used."""
+
+    def __init__(self, vectors: Pointer, scheme: ByteScheme, each_part: Callable[[], None]) -> None:
+        self.vectors, self._each_part = vectors, each_part
+        self._groups, self._factors = SUPER_COLUMNS // scheme.group, 1 + scheme.has_minimums
+        self._pairs = self._groups // 2 * scheme.has_minimums
+
+    @staticmethod
+    def size(scheme: ByteScheme | None) -> tuple[int, int]:
+        assert scheme
+        groups = SUPER_COLUMNS // scheme.group
+        return SUPER_COLUMNS, SUPER_COLUMNS // 4 + groups + 1 + scheme.has_minimums * (groups // 2 + 1)
+
+    def fill(self, packed: PackedBlock, first_column: int) -> None:
+        fields = (
+            (packed.bytes, SUPER_COLUMNS // 4), (packed.group_scale, self._groups),
+            (packed.minimum_pair, self._pairs), (packed.factor, self._factors),
+        )  # fmt: skip
+        for place, value in enumerate(read(index) for read, count in fields for index in range(count)):
+            self.vectors[place * LANES] = value
+
+    def parts(self) -> Iterator[Value]:
+        for part in self.vectors.code.range(0, SUPER_COLUMNS // PART_COLUMNS):
+            self._each_part()
+            yield part
+
+    def bytes(self, quad: Value | int) -> Value:
+        return self.vectors.load(quad * LANES).view(I32)
+
+    def group_scale(self, group: Value | int) -> Value:
+        return self.bytes(SUPER_COLUMNS // 4 + group).view(I16)
+
+    def minimum_pair(self, index: int) -> Value:
+        return self.group_scale(self._groups + index)
+
+    def factor(self, index: int) -> Value:
+        return self.minimum_pair(self._pairs + index).view(F32)
 
 
 Block = PackedBlock | UnpackedBlock

@@ -30,6 +30,8 @@ class InstructionSet(abc.ABC):
     cpu: ClassVar[str]
     # Whether `add_dot` takes weights above 127 as they are. If not, they must be centred on zero.
     takes_unsigned_bytes: ClassVar[bool] = False
+    # Whether partial sums are pairs of int16, which `add_pairs` can scale for nothing as it widens them.
+    sums_in_pairs: ClassVar[bool] = False
 
     @abc.abstractmethod
     def dot_step(self, partial: Value | None, weights: Value, four: Value, signed: bool) -> Value:
@@ -42,6 +44,10 @@ class InstructionSet(abc.ABC):
     def widen(self, partial: Value) -> Value:
         """A partial sum as one int32 in each lane."""
         return partial
+
+    def add_pairs(self, shorts: Value, factors: Value) -> Value:
+        """In each lane, the sum of its two int16, each times its factor."""
+        raise NotImplementedError
 
     def start(self, total: Value) -> Value | None:
         """`total` as a partial sum to go on from, if partial sums can hold it."""
@@ -106,6 +112,8 @@ class Vnni(X86):
 class Avx2(X86):
     """Multiplies unsigned by signed bytes into saturating int16, so partial sums are short."""
 
+    sums_in_pairs = True
+
     def dot_step(self, partial: Value | None, weights: Value, four: Value, signed: bool) -> Value:
         left, right = weights.view(I8), four.view(I8)
         if signed:  # move the weights' signs over to the activations
@@ -117,8 +125,10 @@ class Avx2(X86):
         return (2**15 - 1) // (2 * peak * ACTIVATION_PEAK)
 
     def widen(self, partial: Value) -> Value:
-        ones = partial.code.full(1, I16, 2 * LANES)
-        return self._each_register("llvm.x86.avx2.pmadd.wd", partial.view(I32), partial, ones)
+        return self.add_pairs(partial, partial.code.full(1, I16, 2 * LANES))
+
+    def add_pairs(self, shorts: Value, factors: Value) -> Value:
+        return self._each_register("llvm.x86.avx2.pmadd.wd", shorts.view(I32), shorts, factors)
 
     def start(self, total: Value) -> Value | None:
         return None
