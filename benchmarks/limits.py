@@ -60,7 +60,7 @@ class Limits:
         decodes = case.test == "decode"
         arithmetic = rate * _products(llm.model, with_output=decodes) / self.peak
         read = (
-            rate / case.sequences * speed.bytes_per_step(llm, case) / self.meter.measure(2) if decodes else 0
+            rate / case.sequences * speed.bytes_per_step(llm, case) / self.meter.measure() if decodes else 0
         )
         return f"{read:.0%} of bandwidth" if read > arithmetic else f"{arithmetic:.0%} of int8 peak"
 

@@ -1,5 +1,6 @@
 """Rows that time a whole process: evals, and the way to a first token."""
 
+import compileall
 import functools
 import json
 import os
@@ -13,6 +14,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from peers import Peer, Table, run
+
+import lamina
+import lamina_ops
 
 
 class Task(NamedTuple):
@@ -70,7 +74,17 @@ def evals(table: Table, model: Path, data: Path, loading: Mapping[str, object]) 
         results["Lamina"] = task.scale * next(row["value"] for row in rows if row["metric"] == task.metric)
         return seconds
 
-    def theirs(task: Task, peer: Peer, setting: str) -> float:
+    @functools.cache
+    def best_setting(peer: Peer) -> str:
+        """By a short trial, as a whole task with each would take too long."""
+        trial = "--chunks", 8, "-f", data / TASKS["perplexity"].file
+        return min(
+            peer.settings, key=lambda one: _usage(peer.command("llama-perplexity", model, one, *trial))
+        )
+
+    def theirs(task: Task, peer: Peer, setting: str) -> float | None:
+        if setting != best_setting(peer):
+            return None
         start = time.perf_counter()
         printed = run(
             *peer.command("llama-perplexity", model, setting, *task.peer_flags.split(), data / task.file)
@@ -102,6 +116,8 @@ def start_up(table: Table, model: Path, loading: Mapping[str, object]) -> None:
             peer.command("llama-batched-bench", model, setting, "-npp", 6, "-ntg", 1, "-npl", 1, "-c", 4096)
         )
 
+    for package in lamina, lamina_ops:  # pip does this too, but not for a checkout
+        compileall.compile_dir(package.__path__[0], quiet=2)
     _usage(command)
     for name, ours, field in [
         ("first token, seconds", lambda: _usage(command), "seconds"),
