@@ -40,6 +40,7 @@ class Suite:
     data: Path | None
     loading: dict[str, object]
     chosen_types: list[str]
+    groups: list[str]
 
     def shapes(self) -> None:
         for model in self._model("1b"), self._small, self._model("8b-eighth"):
@@ -50,7 +51,7 @@ class Suite:
             self._time(self._model("1b-quarter", type), PREFILL, DECODE)
 
     def families(self) -> None:
-        for group in FAMILY_LAYOUTS:
+        for group in self.groups:
             self._time(self._model(group), PREFILL, DECODE)
 
     def sequences(self) -> None:
@@ -128,6 +129,7 @@ def main() -> None:
     parser.add_argument("--data", type=Path, help=f"has {', '.join(whole_processes.FILES)}")
     parser.add_argument("--sections", nargs="+", choices=sections, default=sections)
     parser.add_argument("--types", nargs="+", choices=TYPES, default=TYPES)
+    parser.add_argument("--groups", nargs="+", choices=FAMILY_LAYOUTS, default=list(FAMILY_LAYOUTS))
     parser.add_argument("--turns", type=int, default=3)
     parser.add_argument("--threads", type=int)
     parser.add_argument("--implementation", help="such as avx2, beside peers that were built for it")
@@ -143,7 +145,7 @@ def main() -> None:
         peers.append(Peer("ik_llama.cpp", arguments.ik, threads, ("-fa on", "-fa on -rtr")))
     loading = {"threads": threads, "implementation": backend.implementation}
     table = Table(peers, arguments.turns)
-    suite = Suite(table, limits, arguments.models, arguments.data, loading, arguments.types)
+    suite = Suite(table, limits, arguments.models, arguments.data, loading, arguments.types, arguments.groups)
     for section in arguments.sections:
         getattr(suite, section)()
 

@@ -21,9 +21,9 @@ class Peer:
 
 def run(*command: object) -> str:
     """Both streams, as forks differ in which they print to."""
-    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, errors="replace")
-    if done.returncode:
-        sys.exit(f"{command[0]} failed:\n{done.stderr[-2000:]}")
+    done = subprocess.run(
+        list(map(str, command)), capture_output=True, text=True, errors="replace", check=True
+    )
     return done.stdout + done.stderr
 
 
@@ -49,7 +49,7 @@ class Table:
         for _ in range(self.turns):
             own.append(ours())
             for peer, figures in others.items():
-                tried = [(figure, one) for one in settings[peer] if (figure := theirs(peer, one))]
+                tried = [(figure, one) for one in settings[peer] if (figure := _attempt(theirs, peer, one))]
                 if tried:
                     figure, best = (min if lower_is_better else max)(tried)
                     figures.append(figure)
@@ -57,6 +57,15 @@ class Table:
         cells = [cell for figures in others.values() for cell in _cells(own, figures, lower_is_better)]
         figure = statistics.median(own)
         print(f"| {name} | {figure:.4g} | {' | '.join(cells)} | {note(figure)} |", flush=True)
+
+
+def _attempt(theirs: Callable[[Peer, str], float | None], peer: Peer, setting: str) -> float | None:
+    """A model that one peer cannot load must not cost the rest of a run."""
+    try:
+        return theirs(peer, setting)
+    except subprocess.CalledProcessError as error:
+        print(f"{peer.name} {setting} failed: {error.stderr[-300:]}", file=sys.stderr)
+        return None
 
 
 def _cells(ours: list[float], theirs: list[float], inverted: bool) -> tuple[str, str]:

@@ -14,17 +14,16 @@ from typing import Any
 import jax
 import numpy as np
 
-from lamina_ops.matmul.cpu_activations import RECORD_COLUMNS, Records, round_row
+from lamina_ops.matmul.cpu_activations import Records, round_row
+from lamina_ops.matmul.cpu_panels import Block, UnpackedBlock, UnpackedSuperBlock
 from lamina_ops.matmul.cpu_products import ByteProducts, Cells, FloatProducts, ScaledProducts
 from lamina_ops.matmul.cpu_weights import (
+    RECORD_COLUMNS,
     STREAM_PREFETCH_BYTES,
     SUPER_COLUMNS,
-    Block,
     ByteScheme,
     PacedBlock,
     PackedBlock,
-    UnpackedBlock,
-    UnpackedSuperBlock,
 )
 from lamina_ops.native.code import F32, I8, I64, LANES, Code, Pointer, Value
 from lamina_ops.native.instructions import InstructionSet
@@ -144,7 +143,7 @@ class Slab:
             ahead.value += pace
 
         def read(index: Value) -> list[Block]:
-            if not whole:
+            if not whole:  # a whole block prefetches at each of its parts
                 prefetch()
             return [unpacked(index, tile) for tile in range(tiles)]
 
@@ -157,11 +156,8 @@ class Slab:
                         unpacked(index * parts + part, tile).fill(packed, part * columns)
             # While this panel is used, the next one's words arrive at an even pace, or the next slab's.
             following = code.where(first + count < self.blocks, first + count, self.blocks * tiles)
-            turns = (
-                count
-                * (columns // RECORD_COLUMNS if whole else parts)
-                * ((self.token_count + self.tiling.tokens - 1) // self.tiling.tokens)
-            )
+            sweeps = (self.token_count + self.tiling.tokens - 1) // self.tiling.tokens
+            turns = sweeps * count * (self.format.columns // min(columns, RECORD_COLUMNS))
             pace = code.minimum(
                 PANEL_PREFETCH_LINES * VECTOR_BYTES, code.value(4 * capacity * self.block_size) // turns + 1
             )
@@ -198,9 +194,8 @@ class Slab:
         records = Records(self.scheme, 1 if self.sources else self.tiling.tokens)
         runs = rows if self.sources else [(self.first_token + token) // records.tokens]
         starts = [self.x + run * (self.width // RECORD_COLUMNS) * records.size for run in runs]
-        return (ScaledProducts if self.scheme.integer_scales else ByteProducts)(
-            totals, starts, records, self.isa
-        )
+        kind = ScaledProducts if self.scheme.integer_scales else ByteProducts
+        return kind(totals, starts, records, self.isa)
 
 
 def multiply(

@@ -10,12 +10,11 @@ import dataclasses
 import functools
 import operator
 
-from lamina_ops.matmul.cpu_weights import ByteScheme
+from lamina_ops.matmul.cpu_weights import RECORD_COLUMNS, ByteScheme
 from lamina_ops.native.code import F32, I8, I16, I32, LANES, Code, Pointer, Value
 from lamina_ops.native.functions import round_to_integer
 from lamina_ops.native.instructions import ACTIVATION_PEAK
 
-RECORD_COLUMNS = 32
 SMALLEST_PEAK = 1e-35  # so that a span of zeros divides safely
 
 

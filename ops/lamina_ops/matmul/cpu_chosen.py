@@ -14,8 +14,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from lamina_ops.matmul.cpu import TOKENS_PER_TASK, Slab, Tiling
-from lamina_ops.matmul.cpu_activations import RECORD_COLUMNS, Records, round_row
-from lamina_ops.matmul.cpu_weights import ByteScheme
+from lamina_ops.matmul.cpu_activations import Records, round_row
+from lamina_ops.matmul.cpu_weights import RECORD_COLUMNS, ByteScheme
 from lamina_ops.matmul.grouping import group_of
 from lamina_ops.native.code import I32, I64, LANES, Code, Pointer, Value
 from lamina_ops.native.launch import Cpu, Input, Job, Output, Size

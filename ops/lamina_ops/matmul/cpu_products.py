@@ -4,8 +4,9 @@ import itertools
 from collections.abc import Sequence
 from typing import Any
 
-from lamina_ops.matmul.cpu_activations import RECORD_COLUMNS, Records
-from lamina_ops.matmul.cpu_weights import Block, UnpackedBlock, paired_groups
+from lamina_ops.matmul.cpu_activations import Records
+from lamina_ops.matmul.cpu_panels import Block, UnpackedBlock
+from lamina_ops.matmul.cpu_weights import RECORD_COLUMNS, paired_groups
 from lamina_ops.native.code import F32, I16, I32, Pointer, Value, Variable
 from lamina_ops.native.instructions import ByteDot, InstructionSet
 
