@@ -1,9 +1,11 @@
 """Other engines' programs, and how Lamina takes turns with them."""
 
 import dataclasses
+import os
 import statistics
 import subprocess
 import sys
+import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
@@ -16,14 +18,28 @@ class Peer:
     settings: tuple[str, ...]  # flags to try. A row keeps those that were best in its first turn
 
     def command(self, program: str, model: Path, setting: str, *flags: object) -> list[object]:
-        return [self.folder / program, "-m", model, "-t", self.threads, *setting.split(), *flags]
+        return [
+            self.folder.resolve() / program,
+            "-m",
+            model.resolve(),
+            "-t",
+            self.threads,
+            *setting.split(),
+            *flags,
+        ]
 
 
-def run(*command: object) -> str:
+def run(*command: object, **environment: str) -> str:
     """Both streams, as forks differ in which they print to."""
-    done = subprocess.run(
-        list(map(str, command)), capture_output=True, text=True, errors="replace", check=True
-    )
+    with tempfile.TemporaryDirectory() as folder:  # some write a log where they run
+        done = subprocess.run(
+            list(map(str, command)),
+            capture_output=True,
+            errors="replace",
+            check=True,
+            cwd=folder,
+            env=os.environ | environment,
+        )
     return done.stdout + done.stderr
 
 

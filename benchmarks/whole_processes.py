@@ -3,9 +3,7 @@
 import compileall
 import functools
 import json
-import os
 import re
-import subprocess
 import sys
 import tempfile
 import time
@@ -59,11 +57,11 @@ def lamina_command(*arguments: object, loading: Mapping[str, object] = {}) -> li
 
 def evals(table: Table, model: Path, data: Path, loading: Mapping[str, object]) -> None:
     """Each of Lamina's runs has a new folder, so that none resumes."""
-    results: dict[str, float] = {}
+    results, data = dict[str, float](), data.resolve()
 
     def ours(name: str, keys: dict[str, int]) -> float:
         task = TASKS[name]
-        tasks = [{"type": name, "data": str(data.resolve() / task.file), **keys}]
+        tasks = [{"type": name, "data": str(data / task.file), **keys}]
         with tempfile.TemporaryDirectory() as folder:
             config, out = Path(folder, "config.yaml"), Path(folder, "out")
             config.write_text(
@@ -105,7 +103,9 @@ def evals(table: Table, model: Path, data: Path, loading: Mapping[str, object]) 
 
 def start_up(table: Table, model: Path, loading: Mapping[str, object]) -> None:
     """One token after a prompt of six, with room for a context of 4,096."""
-    command = lamina_command("generate", model, "The capital of Sweden is", "--max-tokens=1", loading=loading)
+    command = lamina_command(
+        "generate", model.resolve(), "The capital of Sweden is", "--max-tokens=1", loading=loading
+    )
 
     def cold() -> Usage:
         with tempfile.TemporaryDirectory() as empty:
@@ -136,13 +136,8 @@ def _usage(command: list[object], **environment: str) -> Usage:
     """From a process of its own, since a child's peak starts at its parent's size."""
     meter = (
         "import resource, subprocess as s, sys, time; start = time.perf_counter();"
-        "s.run(sys.argv[1:], check=True, stdout=s.DEVNULL);"
+        "s.run(sys.argv[1:], check=True, capture_output=True);"
         "print(time.perf_counter() - start, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"
     )
-    done = subprocess.run(
-        [sys.executable, "-c", meter, *map(str, command)], capture_output=True, env=os.environ | environment
-    )
-    if done.returncode:
-        sys.exit(f"{command} failed:\n{done.stderr[-2000:].decode(errors='replace')}")
-    seconds, kibibytes = map(float, done.stdout.split())
+    seconds, kibibytes = map(float, run(sys.executable, "-c", meter, *command, **environment).split())
     return Usage(seconds, kibibytes * 1024 / 1e6)

@@ -2,13 +2,15 @@
 
 from types import SimpleNamespace
 
+import jax
 import pytest
 
+import lamina
 import lamina_ops as ops
 from lamina.evals.shapes import SHAPES, Shape, blueprint_of
 from lamina.models.families import outline
 from lamina.options import LoadOptions
-from lamina.runtime.budget import Budget
+from lamina.runtime.budget import Budget, free_bytes
 from lamina.runtime.setup import Setup
 from runtime.processes import run_python
 
@@ -87,3 +89,11 @@ def test_the_kernels_follow_the_card(capability, expected):
         ops.implementations(SimpleNamespace(platform="gpu", client=client, compute_capability=capability))
         == expected
     )
+
+
+def test_a_cache_that_is_not_yet_written_is_not_counted_as_free(tiny, monkeypatch):
+    monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(available=1 << 40))
+    device = jax.devices("cpu")[0]
+    with lamina.load(tiny[0]) as llm:
+        beside = free_bytes(device)
+    assert free_bytes(device) - beside >= llm.budget.cache_bytes > 0

@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 import math
+import weakref
 from typing import Any
 
 import numpy as np
@@ -29,6 +30,9 @@ STEP_OUTPUTS = 256
 EXPANDED_BYTES = 6  # for each weight of a matrix, while the XLA form multiplies by it
 HIDDEN_COPIES = 16  # a step's activations, as multiples of the model's width; the MLP's are most of them
 EXPERT_COPIES = 4  # more, for each active expert
+
+# On the CPU a cache takes memory only as it is written, so the system still counts the rest as available.
+ENGINES = weakref.WeakSet[Any]()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -146,4 +150,4 @@ def free_bytes(device: Any) -> int:
     """What JAX's allocator may still take, which on a GPU is by default less than the card has."""
     if (statistics := device.memory_stats()) and statistics.get("bytes_limit"):
         return statistics["bytes_limit"] - statistics["bytes_in_use"]
-    return psutil.virtual_memory().available
+    return psutil.virtual_memory().available - sum(engine.untouched_bytes for engine in list(ENGINES))

@@ -21,7 +21,7 @@ from lamina.models.decoder import Decoder
 from lamina.models.sharding import spans_processes
 from lamina.models.stores import STATE
 from lamina.results import Activity
-from lamina.runtime.budget import Budget
+from lamina.runtime.budget import ENGINES, Budget
 from lamina.runtime.flight import Flight, as_exception
 from lamina.runtime.forks import refuse_forked_child
 from lamina.runtime.memory import ReplicaMemory
@@ -73,11 +73,20 @@ class Engine:
         self._stopping = False
         self._thread = threading.Thread(target=self._serve, name="lamina-engine", daemon=True)
         self._thread.start()
+        if weights.backend.cpu and not weights.sharding:
+            ENGINES.add(self)
 
     @property
     def weights(self) -> Decoder:
         self._check_open()
         return self.programs.compiler.weights.alone
+
+    @property
+    def untouched_bytes(self) -> int:
+        """The most memory that its cache may yet take."""
+        schedulers = getattr(self, "schedulers", ())  # which closing deletes
+        pools = (pair for one in schedulers for pair in zip(one.pools.all, self.budget.rooms, strict=True))
+        return sum(len(pool.free) * room.page_bytes for pool, room in pools)
 
     def check_logits(self) -> None:
         if self._without_logits:

@@ -71,7 +71,7 @@ class Server:
         )
         thread.start()
         try:
-            log.info("warming up")
+            log.info("warming up at %s: compiling every step can take a minute the first time", self.url)
             llm.warm_up()
             service.is_ready = True
             log.info("serving %s at %s", service.alias, self.url)

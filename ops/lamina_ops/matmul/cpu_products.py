@@ -112,8 +112,9 @@ class ScaledProducts(ByteProducts):
 
     def _add_scaled(self, sums: Cells, blocks: Sequence[Any], places: Places, part: Any, group: int) -> None:
         isa, scheme, records, quads = self.isa, self.scheme, self.records, self.scheme.group // 4
+        safe = isa.steps_before_overflow(scheme.peak)
         # A sum that starts from the zero point's term may wrap around on its way, but ends within range.
-        room = quads if scheme.zero else min(quads, isa.steps_before_overflow(scheme.peak))
+        room = quads if scheme.zero else min(quads, 1 << safe.bit_length() - 1)
         for first in range(group * quads, (group + 1) * quads, room):
             starts = [records.term(*at, group)[0].splat().view(I16) if scheme.zero else None for at in places]
             partials: dict[tuple[int, int], Any] = {cell: starts[cell[1]] for cell in sums}

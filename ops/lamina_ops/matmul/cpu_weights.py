@@ -35,7 +35,9 @@ class ByteScheme:
         span = 256 if format.columns == 256 else 32
         # With a zero point, a group's products must fit a pair of int16 once they are centred.
         fits = not zero or format.group // 2 * max(-low, high) * ACTIVATION_PEAK < 2**15
-        integer_scales = isa.sums_in_pairs and format.group_scales is not None and fits
+        floats = [kind.count for kind in (format.scales, format.minimums) if kind]
+        is_super_block = format.group_scales and format.columns == SUPER_COLUMNS and max(floats) == 1
+        integer_scales = bool(isa.sums_in_pairs and is_super_block and fits)
         return cls(format.group, span, zero, peak, signed, format.minimums is not None, integer_scales)
 
 

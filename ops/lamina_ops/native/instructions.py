@@ -28,7 +28,7 @@ class InstructionSet(abc.ABC):
 
     architecture: ClassVar[str]
     cpu: ClassVar[str]
-    # Whether `add_dot` takes weights above 127 as they are. If not, they must be centred on zero.
+    # Whether `dot_step` takes weights above 127 as they are. If not, they must be centred on zero.
     takes_unsigned_bytes: ClassVar[bool] = False
     # Whether partial sums are pairs of int16, which `add_pairs` can scale for nothing as it widens them.
     sums_in_pairs: ClassVar[bool] = False

@@ -69,6 +69,10 @@ class Format:
     group_scales: Integers | None = None
     group_minimums: Integers | None = None
 
+    def __post_init__(self) -> None:
+        if self.minimums and self.codes and min(self.codes.levels):
+            raise ValueError(f"{self.name}: with minimums, the lowest level must be 0")
+
     @property
     def group(self) -> int:
         """How many weights share a scale: 16 or 32, or 1 in a float matrix."""
