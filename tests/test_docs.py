@@ -99,3 +99,9 @@ def test_the_page_on_devices_runs(tmp_path, monkeypatch):
 def test_the_readme_runs(capsys):
     run_examples("README.md")["llm"].close()
     assert capsys.readouterr().out.startswith(" Stockholm")
+
+
+def test_the_benchmarks_that_are_named_exist():
+    text = "".join(page.read_text(encoding="utf-8") for page in ROOT.glob("docs/*.md"))
+    named = set(re.findall(r"benchmarks/\w+\.py", text))
+    assert named and not [name for name in named if not (ROOT / name).exists()]
