@@ -20,7 +20,7 @@ class Generation:
     """Takes its places in the queue and a slot. Its samples are numbered through all of its prompts."""
 
     def __init__(self, call: Call, body: Generating, options: Json, prompts: int = 1) -> None:
-        self.call, self.body, self.options, self.samples = call, body, options, int(options.get("n") or 1)
+        self.call, self.options, self.samples = call, options, int(options.get("n") or 1)
         call.queue(prompts * self.samples, call.spellings.get("n"))
         self.requests: list[Json] = []
         self.paces = collections.defaultdict[int, Pace](Pace)

@@ -91,7 +91,7 @@ def read_options(call: Call, body: Sharing, kind: type, **own: Any) -> Json:
     spellings = {name: name for name in extra if name in names}
     spellings |= {name: other for other, name in SPELLINGS.items() if other in extra and name in names}
     call.ignored = sorted(extra.keys() - {*spellings, *spellings.values(), *_OF_NO_CONSEQUENCE})
-    call.spellings = {"lora": "lora", **call.spellings, **spellings}
+    call.spellings = {"lora": "lora", **spellings}
     _check_ignored(call.ignored, extra, [*names, *SPELLINGS, *type(body).model_fields])
 
     options = own | {name: extra[other] for name, other in spellings.items()}

@@ -199,17 +199,19 @@ class Tokenizer:
 
     def _project(self, files: Sequence[tuple[str, str]]) -> list[int]:
         """Laid out as llama.cpp does, with a last heading for the file that has the gap."""
+        if not files:
+            return []
         roles = self._vocabulary.roles
         name = roles.get("fim_rep", self.control_tokens.get("<|repo_name|>"))
         separator = roles.get("fim_sep", self.control_tokens.get("<|file_sep|>"))
-        parts: list[str | int] = [name, "myproject\n"] if files and name is not None else []
-        for path, text in files:
-            parts += (
-                ["\n\n--- snippet ---\n\n", text] if separator is None else [separator, f"{path}\n", text]
-            )
-        return self._encode_parts(
-            parts + ([separator, "filename\n"] if files and separator is not None else [])
-        )
+        parts: list[str | int] = [] if name is None else [name, "myproject\n"]
+        if separator is None:
+            for _, text in files:
+                parts += ["\n\n--- snippet ---\n\n", text]
+        else:
+            for path, text in *files, ("filename", ""):
+                parts += [separator, f"{path}\n", text]
+        return self._encode_parts(parts)
 
     def _with_bos(self, ids: list[int], add_bos: bool | None = None) -> list[int]:
         if (self._add_bos if add_bos is None else add_bos) and ids[:1] != [self.bos_id]:

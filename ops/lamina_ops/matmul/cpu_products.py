@@ -6,7 +6,7 @@ from typing import Any
 
 from lamina_ops.matmul.cpu_activations import Records
 from lamina_ops.matmul.cpu_panels import Block, UnpackedBlock
-from lamina_ops.matmul.cpu_weights import RECORD_COLUMNS, paired_groups
+from lamina_ops.matmul.cpu_weights import RECORD_COLUMNS, first_of_pair
 from lamina_ops.native.code import F32, I16, I32, Pointer, Value, Variable
 from lamina_ops.native.instructions import ByteDot, InstructionSet
 
@@ -104,7 +104,7 @@ class ScaledProducts(ByteProducts):
             if self.scheme.has_minimums:
                 offsets = code.full(0, I32)
                 for index in range(columns // self.scheme.group // 2):
-                    record, group = divmod(paired_groups(index)[0], per_record)
+                    record, group = divmod(first_of_pair(index), per_record)
                     pair = self.records.term(*self._places(start + record)[token], group)[0].splat()
                     offsets += self.isa.add_pairs(blocks[tile].minimum_pair(index), pair.view(I16))
                 span = code.fma(offsets.to(F32), blocks[tile].factor(1), span)

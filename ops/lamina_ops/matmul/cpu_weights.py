@@ -41,10 +41,9 @@ class ByteScheme:
         return cls(format.group, span, zero, peak, signed, format.minimums is not None, integer_scales)
 
 
-def paired_groups(index: int) -> tuple[int, int]:
-    """Every other byte of a word, as one mask or shift turns those into a pair of int16."""
-    first = index // 2 * 4 + index % 2
-    return first, first + 2
+def first_of_pair(index: int) -> int:
+    """A group pairs with the next but one, as one mask or shift turns their bytes into two int16."""
+    return index // 2 * 4 + index % 2
 
 
 class PackedBlock:
@@ -84,9 +83,9 @@ class PackedBlock:
         return pair.shuffle([lane - lane % 2 + group % 4 // 2 for lane in range(2 * LANES)])
 
     def minimum_pair(self, index: int) -> Value:
-        """The group minimums of `paired_groups(index)`, as int16."""
+        """The group minimums of a pair of groups, as int16."""
         assert self.format.group_minimums
-        return self._pair(self.format.group_minimums, paired_groups(index)[0])
+        return self._pair(self.format.group_minimums, first_of_pair(index))
 
     def factor(self, index: int) -> Value:
         """What multiplies the whole block's group scales, or at 1 its group minimums."""
