@@ -2,13 +2,16 @@
 
 import contextlib
 import json
+import re
 import socket
+import sys
 import time
 from unittest import mock
 from urllib.parse import urlsplit
 
 import httpx
 import openai
+import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
 import lamina
@@ -69,6 +72,21 @@ def served(llm, **options):
         httpx.Client(base_url=url, timeout=60, trust_env=False) as http,
     ):
         yield Served(llm, url, http)
+
+
+@contextlib.contextmanager
+def served_by_the_command(model_path, log, *flags):
+    command = [sys.executable, "-m", "lamina", "serve", model_path, "--port", "0", "--context", str(CONTEXT)]
+    with log.open("w") as errors, psutil.Popen([*command, *flags], stderr=errors) as process:
+        try:
+            while not (ready := re.search(r"^serving.* (\S+)\n", log.read_text(), re.MULTILINE)):
+                assert process.poll() is None, log.read_text()
+                time.sleep(0.1)
+            with httpx.Client(base_url=ready[1], timeout=60, trust_env=False) as http:
+                yield Served(None, ready[1], http), process
+        finally:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.kill()
 
 
 def wait_until(condition, seconds=30):

@@ -2,24 +2,24 @@
 
 import asyncio
 import concurrent.futures
+import functools
 import gc
 import json
 import random
 import signal
-import subprocess
-import sys
 import threading
 import time
 
 import httpx
 import openai
-import psutil
 import pytest
 
 from lamina.runtime.embedder import Embedder
 from runtime.engines import Steps, assert_drains
-from server.servers import ENDLESS, QUESTION, Served, served, wait_until
+from server.servers import ENDLESS, QUESTION, served, served_by_the_command, wait_until
 from server.test_bad_input import BAD, VALID
+
+SMALL_AND_BAD = [case for case in BAD if len(str(case[2])) < 1000]
 
 
 def test_64_clients_get_what_each_would_alone(server):
@@ -99,69 +99,69 @@ def test_requests_that_outlast_the_drain_get_an_error(llm):
         assert streamed.result().text.endswith(f"data: {whole.result().text}\n\n")
 
 
-@pytest.mark.slow
-def test_memory_is_flat_and_no_page_leaks_over_5000_mixed_requests(server):
-    bad = [(route, VALID[route] | {field: value}) for route, field, value in BAD if len(str(value)) < 1000]
+def send_one_of_a_mix(server, seed):
+    draw = random.Random(seed)
+    text, kind = "".join(draw.choices("abc de", k=draw.randint(1, 80))), draw.randrange(8)
+    if kind == 0:
+        route, field, value = draw.choice(SMALL_AND_BAD)
+        assert server.http.post(route, json=VALID[route] | {field: value}).status_code == 400
+    elif kind < 3:
+        body = ENDLESS | {"prompt": text, "stream": draw.random() < 0.5}
+        with server.begin("/completion", body, length=draw.choice([None, None, 10**4])):
+            time.sleep(draw.random() / 50)
+    elif kind == 3:
+        assert server.events("/completion", prompt=text, n_predict=8, n_probs=2)[-1]["stop"]
+    elif kind == 4:
+        server.post("/score", context=text, continuations=["a", "bc"])
+    elif kind == 5:
+        server.post("/v1/embeddings", input=[text])
+    elif kind == 6:
+        server.post("/v1/chat/completions", messages=QUESTION, max_tokens=6, regex=f"[a-z]{{{seed % 40}}}")
+    else:
+        server.post("/v1/completions", prompt=text, n=2, max_tokens=6, echo=True, logprobs=1)
 
-    def one(seed):
-        draw = random.Random(seed)
-        text, kind = "".join(draw.choices("abc de", k=draw.randint(1, 80))), draw.randrange(8)
-        if kind == 0:
-            route, body = draw.choice(bad)
-            assert server.http.post(route, json=body).status_code == 400
-        elif kind < 3:
-            body = ENDLESS | {"prompt": text, "stream": draw.random() < 0.5}
-            with server.begin("/completion", body, length=draw.choice([None, None, 10**4])):
-                time.sleep(draw.random() / 50)
-        elif kind == 3:
-            assert server.events("/completion", prompt=text, n_predict=8, n_probs=2)[-1]["stop"]
-        elif kind == 4:
-            server.post("/score", context=text, continuations=["a", "bc"])
-        elif kind == 5:
-            server.post("/v1/embeddings", input=[text])
-        elif kind == 6:
-            server.post(
-                "/v1/chat/completions", messages=QUESTION, max_tokens=6, regex=f"[a-z]{{{seed % 40}}}"
-            )
-        else:
-            server.post("/v1/completions", prompt=text, n=2, max_tokens=6, echo=True, logprobs=1)
 
-    def after(seeds):
+def growth_over_5000_mixed_requests(server, measure):
+    """The first thousand fill the caches."""
+    readings = []
+    for seeds in (range(1000), range(1000, 6000)):
         with concurrent.futures.ThreadPoolExecutor(24) as pool:
-            list(pool.map(one, seeds))
-        wait_until(lambda: not server.llm.activity.held_pages)
+            list(pool.map(functools.partial(send_one_of_a_mix, server), seeds))
+        wait_until(lambda: not server.metric("lamina:held_pages"))
+        readings.append(measure())
+    print("before and after:", *readings)
+    return readings[1] - readings[0]
+
+
+@pytest.mark.slow
+def test_no_page_or_object_leaks_over_5000_mixed_requests(server):
+    def live_objects():
         gc.collect()
-        return len(gc.get_objects()), psutil.Process().memory_info().rss
+        return len(gc.get_objects())
 
     type(server.llm).warm_up(server.llm)
-    # The first thousands fill the allocators' pools.
-    (objects, resident), (later_objects, later_resident) = after(range(3000)), after(range(3000, 8000))
-    print(f"{later_objects - objects} more objects, {(later_resident - resident) / 1e6:.1f} MB more memory")
-    assert later_objects - objects < 1000 and later_resident - resident < 20e6
+    assert growth_over_5000_mixed_requests(server, live_objects) < 1000
     assert_drains(server.llm)
     assert not any(slot["is_processing"] for slot in server.http.get("/slots").json())
 
 
 @pytest.mark.slow
-def test_the_command_drains_on_sigterm(model_path):
-    flags = ["--port", "0", "--context", "128", "--max-sequences", "2", "--drain-seconds", "60"]
-    command = [sys.executable, "-m", "lamina", "serve", model_path, *flags]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
-        try:
-            url = next(line for line in process.stderr if line.startswith("serving")).split()[-1]
-            with httpx.Client(base_url=url, trust_env=False, timeout=60) as http:
-                assert Served(None, url, http).post("/completion", prompt="a", n_predict=3)[
-                    "tokens_predicted"
-                ]
-                with http.stream(
-                    "POST", "/completion", json=ENDLESS | {"n_predict": 3000, "stream": True}
-                ) as reply:
-                    process.send_signal(signal.SIGTERM)
-                    last = json.loads(
-                        [line for line in reply.iter_lines() if line][-1].removeprefix("data: ")
-                    )
-                assert (last["tokens_predicted"], process.wait(30)) == (3000, 0)
-                log = process.stderr.read()
-            assert log.index("draining") < log.rindex("POST /completion 200") and "Traceback" not in log
-        finally:
-            process.kill()
+def test_memory_is_flat_over_5000_mixed_requests(model_path, tmp_path):
+    """In a process of its own. This one grows even while idle, as Linux refills the huge pages of arrays
+    that other tests freed."""
+    with served_by_the_command(model_path, tmp_path / "log") as (server, process):
+        assert growth_over_5000_mixed_requests(server, lambda: process.memory_info().rss) < 20e6
+
+
+@pytest.mark.slow
+def test_the_command_drains_on_sigterm(model_path, tmp_path):
+    flags = ["--max-sequences", "2", "--drain-seconds", "60"]
+    with served_by_the_command(model_path, tmp_path / "log", *flags) as (server, process):
+        assert server.post("/completion", prompt="a", n_predict=3)["tokens_predicted"]
+        body = ENDLESS | {"n_predict": 3000, "stream": True}
+        with server.http.stream("POST", "/completion", json=body) as reply:
+            process.send_signal(signal.SIGTERM)
+            last = json.loads([line for line in reply.iter_lines() if line][-1].removeprefix("data: "))
+        assert (last["tokens_predicted"], process.wait(30)) == (3000, 0)
+    log = (tmp_path / "log").read_text()
+    assert log.index("draining") < log.rindex("POST /completion 200") and "Traceback" not in log
