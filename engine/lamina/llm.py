@@ -216,8 +216,11 @@ class LLM:
             self._engine.call(functools.partial(self._engine.warm_up, *sizes))
         self._embedder.warm_up()
 
-    def clear_prefix_cache(self) -> None:
-        self._engine.call(self._engine.clear_prefix_cache)
+    def clear_prefix_cache(self, completion: Completion | None = None) -> None:
+        """Forget every prefix, or only those of one completion."""
+        if not isinstance(completion, Completion | None):
+            raise LaminaError(f"clear_prefix_cache takes a Completion, not {type(completion).__name__}")
+        self._engine.call(functools.partial(self._engine.clear_prefix_cache, completion))
 
     def profile(self) -> Profile:
         """A context that records the time of each op."""

@@ -71,6 +71,12 @@ class Completion:
         return self.settings.seed
 
     @property
+    def cached_ids(self) -> list[int]:
+        """Those whose keys and values going on can reuse. The last token's logits are computed again."""
+        tokens, (start, stop) = self.prompt_ids + self.token_ids, self.dropped or (0, 0)
+        return [] if self.settings.self_extend > 1 else (tokens[:start] + tokens[stop:])[:-1]
+
+    @property
     def message(self) -> dict[str, Any]:
         """The assistant's turn, to append to a conversation."""
         calls = [call.as_dict() for call in self.tool_calls]

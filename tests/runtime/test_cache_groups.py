@@ -93,6 +93,8 @@ def test_random_workloads_under_pressure(name, cold, monkeypatch, seed):
                 streams.remove(entry)
             elif stream and (completion := next(stream).completion):
                 results.append((completion, prompt, options))
+                if len(results) % 4 == 0:
+                    llm.clear_prefix_cache(draw.choice(results)[0])
                 streams.remove(entry)
         for stream, *_ in streams:
             stream.close()
@@ -112,6 +114,15 @@ def test_a_turn_that_stopped_and_a_repeated_prompt_are_reused(llm, cold, name, m
     for prompt, least in ([*answered, 1, 2], len(answered) - 3), (IDS[:40], 32):
         warm = llm.generate(prompt, **OPTIONS)
         assert warm == cold.generate(prompt, **OPTIONS) and warm.timings.reused_tokens >= least
+
+
+@on(HYBRID, *(pytest.param(name, marks=slow) for name in (WINDOWED, RECURRENT)))
+def test_one_completion_is_forgotten(llm, name, monkeypatch):
+    limit_steps(llm, 8, monkeypatch)
+    first = [llm.generate(prompt, **OPTIONS) for prompt in (IDS[:40], IDS[40:80])]
+    llm.clear_prefix_cache(first[0])
+    forgotten, kept = (llm.resume(one, 2).timings.reused_tokens for one in first)
+    assert forgotten == 0 and kept >= 56
 
 
 @slow

@@ -67,6 +67,20 @@ def test_keys(llm, tmp_path, monkeypatch):
         assert list(map(cached, ["first", "second", "third", "first"])) == [0, 0, 0, 6]
 
 
+def test_keys_keep_their_saved_states_apart(llm, tmp_path):
+    with served(llm, api_key=["first", "second", "third"], state_folder=tmp_path) as server:
+
+        def post(key, route, **body):
+            return server.http.post(route, json=body, headers={"X-Api-Key": key})
+
+        for key, length in ("first", 10), ("second", 20):
+            post(key, "/completion", prompt=[66] * length, n_predict=1, id_slot=0)
+            post(key, "/slots/0?action=save", filename="a").raise_for_status()
+        replies = [post(key, "/slots/1?action=restore", filename="a") for key in ("first", "second", "third")]
+        assert [reply.json().get("n_restored") for reply in replies] == [10, 20, None]
+        assert replies[2].status_code == 400
+
+
 def test_another_address_needs_a_key_or_leave(refused):
     with refused("0.0.0.0", "LAMINA_API_KEY", "--allow-no-key"):
         Server(host="0.0.0.0", port=0)

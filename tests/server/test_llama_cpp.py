@@ -164,6 +164,16 @@ def test_a_slot_is_saved_erased_and_restored(llm, tmp_path):
         assert reused() == len(llm.tokenizer.encode("A slot's text.")) - 1
 
 
+def test_erasing_a_slot_leaves_the_others(server):
+    def reused(slot):
+        reply = server.post("/completion", prompt=[70 + slot] * 40, n_predict=3, id_slot=slot)
+        return reply["timings"]["cache_n"]
+
+    assert [reused(0), reused(1)] == [0, 0]
+    server.post("/slots/0?action=erase")
+    assert [reused(0), reused(1)] == [0, 39]
+
+
 def test_cache_prompt_false_or_another_salt_reuses_nothing(server):
     fields = [{}, {}, {"cache_prompt": False}, {"cache_salt": "a"}, {"cache_salt": "a"}]
     replies = [server.post("/completion", prompt=[66] * 40, n_predict=1, **one) for one in fields]

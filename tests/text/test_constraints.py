@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
+from lamina import LaminaError
 from lamina.options import GenerateOptions, parse
 from lamina.options.constraints import ConstraintOptions
 from lamina.text import Tokenizer
@@ -41,8 +42,8 @@ def test_no_constraint_needs_no_llguidance():
 def test_stop_tokens_are_allowed_exactly_where_the_grammar_may_end():
     state, (a,) = matcher(regex="a{1,2}"), BYTES.encode("a")
     assert (state.mask().dtype, len(state.mask())) == (np.uint32, -(-len(BYTES) // 32))
-    for wanted, finished in [([a], False), ([*STOPS, a], False), (STOPS, True), (STOPS, True)]:
-        assert (allowed(state), state.is_finished) == (wanted, finished)
+    for wanted in [a], [*STOPS, a], STOPS, STOPS:
+        assert allowed(state) == wanted
         state.accept(wanted[-1])
 
 
@@ -52,12 +53,13 @@ def test_with_ignore_eos_a_grammar_ends_only_where_it_must():
     assert allowed(state) == STOPS
 
 
-def test_a_model_with_no_stop_token_finishes():
+def test_a_model_with_no_stop_token_cannot_end():
     tokenizer = bpe(eos_token_id=None)
     tokenizer.stop_reasons = {}
     state = Constraints(tokenizer).compile(ConstraintOptions(choices=["ab"]), [BOS])
     assert takes(state, tokenizer.encode("ab"))
-    assert state.is_finished
+    with pytest.raises(LaminaError, match="no token can follow 'ab'"):
+        state.mask()
 
 
 def test_text_that_spells_a_control_token_stays_text():
@@ -72,7 +74,7 @@ def test_lark_names_tokens():
     for token in [IM_START, THINK, IM_END, *BYTES.encode("a")]:
         assert allowed(state) == [token]
         state.accept(token)
-    assert state.is_finished
+    assert allowed(state) == STOPS
 
 
 @pytest.mark.parametrize(

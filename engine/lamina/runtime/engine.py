@@ -20,12 +20,13 @@ from lamina.loading.settings import file_error
 from lamina.models.decoder import Decoder
 from lamina.models.sharding import spans_processes
 from lamina.models.stores import STATE
-from lamina.results import Activity
+from lamina.results import Activity, Completion
 from lamina.runtime.budget import ENGINES, Budget
 from lamina.runtime.flight import Flight, as_exception
 from lamina.runtime.forks import refuse_forked_child
 from lamina.runtime.memory import ReplicaMemory
 from lamina.runtime.plan import Plan
+from lamina.runtime.prefixes import PageKeys
 from lamina.runtime.programs import Programs
 from lamina.runtime.request import Request
 from lamina.runtime.scheduler import Scheduler, Seat
@@ -144,9 +145,15 @@ class Engine:
             pool.memory.move([-1], [-1], [0])
         self.programs.wait()
 
-    def clear_prefix_cache(self) -> None:
+    def clear_prefix_cache(self, of: Completion | None = None) -> None:
         for scheduler in self.schedulers:
-            scheduler.pools.forget()
+            if of is None:
+                scheduler.pools.forget()
+                continue
+            for tokens in of.prompt_ids + of.token_ids, of.cached_ids:  # these differ after a shift
+                keys = PageKeys(of.state.scope + of.state.adapters, tokens, self.budget.page_size)
+                for pool in scheduler.pools.all:
+                    pool.forget_along(keys.up_to(len(tokens)))
 
     def close(self) -> None:
         self.closed = True

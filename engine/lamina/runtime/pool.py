@@ -159,6 +159,16 @@ class Pool(abc.ABC):
             table.clear()
         self._sorted = SortedKeys()
 
+    def forget_along(self, keys: list[bytes]) -> None:
+        """Take out every prefix of the sequence whose pages have these keys."""
+        for _, key in self._sorted.along(keys, self.page_size):
+            self._sorted.remove(key)
+            if self._spilled.pop(key, None) is None:
+                self._unname(page := self._pages[key])
+                if page in self.idle:
+                    del self.idle[page]
+                    self.free.append(page)
+
     def _lacking(self, span: Span, start: int, stop: int) -> list[int]:
         return [
             index

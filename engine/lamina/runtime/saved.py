@@ -27,7 +27,7 @@ def save(engine: Engine, intake: Intake, fingerprint: str, completion: Completio
     if not isinstance(completion, Completion):
         raise LaminaError(f"save takes a Completion, not {type(completion).__name__}")
     prompt = intake.prompt_of(completion)
-    tokens = _cached_tokens(completion)[: engine.budget.context]
+    tokens = completion.cached_ids[: engine.budget.context]
     keys = PageKeys(prompt.scope + completion.state.adapters, tokens, engine.budget.page_size)
 
     def longest() -> tuple[Prefix, Pools]:
@@ -65,7 +65,7 @@ def restore(engine: Engine, intake: Intake, fingerprint: str, path: Path) -> Com
     completion = pydantic.TypeAdapter(Completion).validate_python(
         fields | {"settings": settings, "state": fields["state"] | {"scope": scope}}
     )
-    tokens = _cached_tokens(completion)[: record["cached"]]
+    tokens = completion.cached_ids[: record["cached"]]
 
     def put() -> None:
         scheduler = engine.schedulers[0]
@@ -76,12 +76,6 @@ def restore(engine: Engine, intake: Intake, fingerprint: str, path: Path) -> Com
 
     engine.call(put)
     return completion
-
-
-def _cached_tokens(completion: Completion) -> list[int]:
-    """Those in the context, less the last, whose logits will be needed. Self-Extend's are computed afresh."""
-    tokens, (start, stop) = completion.prompt_ids + completion.token_ids, completion.dropped or (0, 0)
-    return [] if completion.settings.self_extend > 1 else (tokens[:start] + tokens[stop:])[:-1]
 
 
 def _numerics(engine: Engine) -> str:

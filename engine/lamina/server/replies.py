@@ -66,14 +66,6 @@ def usage(completions: Sequence[Completion], samples: int) -> Json:
     }
 
 
-def cached_tokens(completion: Completion | None) -> int:
-    """How many it left in the cache, which lacks the last."""
-    if not completion:
-        return 0
-    start, stop = completion.dropped or (0, 0)
-    return len(completion.prompt_ids) + max(len(completion.token_ids), 1) - (stop - start) - 1
-
-
 def timings(completion: Completion) -> Json:
     """In llama.cpp's terms, where a rate of output leaves the first token to the prompt's time."""
     taken, count = completion.timings, len(completion.token_ids)

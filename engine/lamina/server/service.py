@@ -23,6 +23,10 @@ class Slot:
     requests: int = 0
     last: Completion | None = None
 
+    @property
+    def cached_tokens(self) -> int:
+        return len(self.last.cached_ids) if self.last else 0
+
 
 @dataclasses.dataclass
 class Account:

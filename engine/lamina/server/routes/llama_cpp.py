@@ -16,7 +16,7 @@ from lamina.server.call import Body, Call, Calling
 from lamina.server.generation import Generation
 from lamina.server.logprobs import by_token
 from lamina.server.prompts import refuse_oversized
-from lamina.server.replies import Json, cached_tokens, event_stream, reply, timings
+from lamina.server.replies import Json, event_stream, reply, timings
 from lamina.server.settings import Generating, as_llama_cpp, read_options
 
 router = APIRouter()
@@ -116,7 +116,7 @@ def _result(
         "model": call.service.alias,
         "tokens_predicted": len(ended.token_ids),
         "tokens_evaluated": len(ended.prompt_ids),
-        "tokens_cached": cached_tokens(ended),
+        "tokens_cached": len(ended.cached_ids),
         "generation_settings": as_llama_cpp(ended.settings),
         "prompt": tokenizer.decode(ended.prompt_ids, special=True),
         "has_new_line": "\n" in ended.text,

@@ -9,7 +9,7 @@ from fastapi import APIRouter, Request, Response
 
 from lamina.server.call import Body, Call, Calling
 from lamina.server.faults import Fault
-from lamina.server.replies import Json, cached_tokens, reply
+from lamina.server.replies import Json, reply
 from lamina.server.service import Slot
 
 router = APIRouter()
@@ -45,18 +45,19 @@ async def _save(call: Call, slot: Slot) -> Json:
     if not last:
         raise Fault.at("id_slot", f"no completion has ended in slot {slot.id}, so there is nothing to save")
     await call.in_turn(asyncio.to_thread, call.llm.save, last, path)
-    return {"filename": path.name, "n_saved": cached_tokens(last), "n_written": _size(path)}
+    return {"filename": path.name, "n_saved": len(last.cached_ids), "n_written": _size(path)}
 
 
 async def _restore(call: Call, slot: Slot) -> Json:
     path = _named_path(call)
     slot.last = await call.in_turn(asyncio.to_thread, call.llm.restore, path)
-    return {"filename": path.name, "n_restored": cached_tokens(slot.last), "n_read": _size(path)}
+    return {"filename": path.name, "n_restored": slot.cached_tokens, "n_read": _size(path)}
 
 
 async def _erase(call: Call, slot: Slot) -> Json:
-    erased, slot.last = cached_tokens(slot.last), None
-    await call.in_turn(asyncio.to_thread, call.llm.clear_prefix_cache)
+    erased, last, slot.last = slot.cached_tokens, slot.last, None
+    if last:
+        await call.in_turn(asyncio.to_thread, call.llm.clear_prefix_cache, last)
     return {"n_erased": erased}
 
 
@@ -66,7 +67,8 @@ def _named_path(call: Call) -> Path:
     name = call.read(FileBody, "filename").filename
     if not re.fullmatch(r"\w[\w .+=@,()-]*", name) or len(name.encode()) > 255:
         raise Fault.at("filename", "it must be a plain name of up to 255 bytes, with no folder in it")
-    if (path := folder.absolute() / name).is_symlink():
+    own = f"@{call.caller[:16]}" if call.caller else ""  # no filename starts so
+    if (path := folder.absolute() / own / name).is_symlink():
         raise Fault.at("filename", "it names a link, which may lead out of the folder")
     return path
 
@@ -77,7 +79,7 @@ def _described(call: Call, slot: Slot) -> Json:
         "id": slot.id,
         "n_ctx": call.llm.context,
         "is_processing": slot.requests > 0,
-        "n_past": cached_tokens(slot.last),
+        "n_past": slot.cached_tokens,
     }
 
 

@@ -54,10 +54,6 @@ class Cursor:
     def may_end(self) -> bool:
         return self._parser.is_accepting()
 
-    @property
-    def has_ended(self) -> bool:
-        return self._parser.is_stopped()
-
     def allowed(self) -> np.ndarray:
         mask = self.grammar.tokens.allowed(self._parser)
         if self._parser.is_error():

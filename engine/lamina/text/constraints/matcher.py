@@ -69,13 +69,6 @@ class Matcher:
         return fork
 
     @property
-    def is_finished(self) -> bool:
-        """Whether nothing but a stop token can follow."""
-        if not self._grammar or not self._grammar.may_end:
-            return False
-        return self._grammar.has_ended or not (self._allowed() & ~self._tokens.stops).any()
-
-    @property
     def _cursors(self) -> list[Cursor]:
         return [cursor for cursor in (self._grammar, self._scripts) if cursor]
 
