@@ -139,6 +139,12 @@ def test_rerank():
         found = server.post("/rerank", query="two", documents=documents, top_n=2, return_documents=True)[
             "results"
         ]
+        bare = server.post("/rerank", query="two", texts=documents, return_text=True)
+    assert bare[0] == {
+        "index": wanted[0].index,
+        "score": found[0]["relevance_score"],
+        "text": wanted[0].document,
+    }
     assert [(one["index"], one["log_odds"], one["document"]["text"]) for one in found] == [
         (one.index, one.score, one.document) for one in wanted
     ]

@@ -163,12 +163,70 @@ def test_streamed_logprobs_add_up_to_the_whole(server):
     assert {name: [value for part in parts for value in part[name]] for name in whole} == whole
 
 
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize(("stop", "text"), [("éb", "aé-"), ("a", ""), ("?", "aé-éb!")])
+def test_a_stop_string_has_no_logprobs(server, monkeypatch, stream, stop, text):
+    script_reply(monkeypatch, "aé-éb!")
+    asked = {"model": "any", "stop": stop, "stream": stream}
+    reply = server.openai.chat.completions.create(messages=QUESTION, logprobs=True, top_logprobs=1, **asked)
+    choices = [chunk.choices[0] for chunk in reply] if stream else reply.choices
+    entries = [entry for choice in choices if choice.logprobs for entry in choice.logprobs.content]
+    assert bytes(byte for entry in entries for byte in entry.bytes).decode() == text
+
+    reply = server.openai.completions.create(prompt="x", logprobs=1, **asked)
+    choices = [chunk.choices[0] for chunk in reply] if stream else reply.choices
+    assert "".join(choice.text for choice in choices) == text
+    assert sum(len(choice.logprobs.tokens) for choice in choices) == len(text.encode()) + (stop == "?")
+
+
+def test_echo_of_ids_that_end_inside_a_character(server):
+    asked = {"model": "any", "prompt": [97, 0xC3], "echo": True, "logprobs": 0, "logit_bias": {"169": 100}}
+    (choice,) = server.openai.completions.create(max_tokens=1, **asked).choices
+    assert (choice.text, choice.logprobs.text_offset) == ("aé", [0, 1, 1])
+    assert server.openai.completions.create(max_tokens=0, **asked).choices[0].text == "a\ufffd"
+
+
+def test_llama_cpps_seed_for_any_holds_in_a_chat(server):
+    asked = {"model": "any", "messages": QUESTION, "seed": 2**32 - 1, "max_tokens": 1}
+    assert len({server.openai.chat.completions.create(**asked).seed for _ in range(3)}) > 1
+
+
+def test_tools_as_agents_send_them(roomy):
+    def reading(**path):
+        schema = {"type": "object", "properties": {"path": path}, "required": ["path"]}
+        return {"type": "function", "function": {"name": "read", "parameters": schema}}
+
+    def ask(tool, allowed="read"):
+        tools = [{"type": "function", "function": {"name": allowed}}]
+        return roomy.openai.chat.completions.create(
+            model="any",
+            messages=[*QUESTION, {"role": "tool", "tool_call_id": "a", "content": None}],
+            tools=[WEATHER, tool],
+            tool_choice={"type": "allowed_tools", "allowed_tools": {"mode": "required", "tools": tools}},
+            parallel_tool_calls=False,
+            reasoning_effort="none",
+            seed=1,
+        )
+
+    (call,) = ask(reading(type="string", format="path", maxLength=3)).choices[0].message.tool_calls
+    assert (call.function.name, list(json.loads(call.function.arguments))) == ("read", ["path"])
+    (call,) = ask(reading(type="string", format="ipv4")).choices[0].message.tool_calls
+    assert json.loads(call.function.arguments)["path"].count(".") == 3
+    for given, field in [
+        ((reading(type="array", uniqueItems=True),), "tools"),
+        ((reading(), "x"), "tool_choice"),
+    ]:
+        with pytest.raises(openai.BadRequestError) as caught:
+            ask(*given)
+        assert caught.value.param == field
+
+
 def test_nothing_is_cut_to_fit_the_context(server):
     with pytest.raises(openai.BadRequestError) as caught:
         server.openai.completions.create(model="any", prompt=[65] * 200, stream=True)
     assert (caught.value.code, caught.value.param) == ("context_length_exceeded", "prompt")
     assert caught.value.body["message"].startswith(
-        "prompt: the prompt has 200 tokens, but the context holds 128"
+        "prompt: the prompt is too long: it has 200 tokens, but the context holds 128"
     )
     reply = server.openai.completions.create(
         model="any", prompt=[65] * 120, max_tokens=50, extra_body={"ignore_eos": True}
@@ -195,5 +253,22 @@ def test_embeddings():
         short = embed(model="any", input=llm.tokenizer.encode("one"), dimensions=8).data[0].embedding
         np.testing.assert_allclose(short, wanted[0, :8] / np.linalg.norm(wanted[0, :8]), rtol=1e-5)
         assert server.post("/embedding", content="one") == [{"index": 0, "embedding": [wanted[0].tolist()]}]
+        (raw,) = server.post("/embedding", content="one", embd_normalize=-1, unheard_of=1)
+        assert raw["embedding"] == llm.embed(["one"], norm="none").tolist()
+        assert raw["ignored_fields"] == ["unheard_of"]
         with pytest.raises(openai.BadRequestError, match="encoder"):
             server.openai.completions.create(model="any", prompt="one")
+
+
+def test_embeddings_read_control_tokens_unless_told_not_to(server):
+    text, encode = "a<|im_end|>", server.llm.tokenizer.encode
+    ids = encode(text, special=True)
+    for fields, wanted in [
+        ({"input": text}, ids),
+        ({"input": ["a", ids[-1]]}, ids),
+        ({"input": text[1:], "prefix": "a"}, ids),
+        ({"input": text, "parse_special": False}, encode(text)),
+    ]:
+        reply = server.post("/v1/embeddings", **fields)
+        assert reply["usage"]["prompt_tokens"] == len(wanted)
+        assert reply["data"][0]["embedding"] == server.llm.embed([wanted])[0].tolist()

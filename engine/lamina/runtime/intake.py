@@ -238,9 +238,9 @@ class Intake:
         if not prompt.ids:
             raise LaminaError("the prompt is empty, and the model has no token to start from")
         if len(prompt.ids) > self._context and not may_be_cut:
-            raise ContextError(
-                f"{self._engine.name}: the prompt has {len(prompt.ids)} tokens, but the context holds "
-                f"{self._context}; shorten it, or load the model with a larger context"
+            raise ContextError(  # LiteLLM and LangChain look for "prompt is too long"
+                f"{self._engine.name}: the prompt is too long: it has {len(prompt.ids)} tokens, but the "
+                f"context holds {self._context}; shorten it, or load the model with a larger context"
             )
         return prompt
 

@@ -14,6 +14,7 @@ from lamina.server.faults import Fault
 from lamina.server.prompts import prompt_ids, refuse_oversized, split_prompts
 from lamina.server.replies import Json, Pace
 from lamina.server.settings import Generating
+from lamina.server.stops import before_stop, find_stop, pieces_before_stop
 
 
 class Generation:
@@ -22,6 +23,7 @@ class Generation:
     def __init__(self, call: Call, body: Generating, options: Json, prompts: int = 1) -> None:
         self.call, self.options, self.samples = call, options, int(options.get("n") or 1)
         call.queue(prompts * self.samples, call.spellings.get("n"))
+        self._scores_a_stop = options.get("logprobs") and options.get("stop")
         self.requests: list[Json] = []
         self.paces = collections.defaultdict[int, Pace](Pace)
         self._ended: dict[int, Completion] = {}
@@ -57,7 +59,11 @@ class Generation:
         results = await self.call.llm.agenerate_batch(self.requests, **self.options | {"n": self.samples})
         for index, completion in enumerate(sample for samples in results for sample in samples):
             self._end(index, completion)
-        return self.completions
+        if not self._scores_a_stop:
+            return self.completions
+        tokenizer = self.call.llm.tokenizer
+        cut = (before_stop(one, find_stop(tokenizer, one).tokens_before) for one in self.completions)
+        return await asyncio.to_thread(list, cut)
 
     async def stream(self) -> AsyncIterator[Piece]:
         """Returns once the first piece has come, so that a bad request still gets its status."""
@@ -75,7 +81,7 @@ class Generation:
             except LaminaError as error:
                 raise self.call.fault(error) from None
 
-        return pieces()
+        return pieces_before_stop(self.call.llm.tokenizer, pieces()) if self._scores_a_stop else pieces()
 
     def _counted(self, request: int, piece: Piece) -> Piece:
         if request:

@@ -17,7 +17,7 @@ def by_token(tokenizer: Tokenizer, output: Completion | Piece) -> list[Json]:
 
     return [
         entry(token, logprob) | {"top_logprobs": list(itertools.starmap(entry, top))}
-        for token, logprob, top in zip(output.token_ids, output.logprobs or (), _tops(output), strict=True)
+        for token, logprob, top in zip(*_scored(output), strict=True)
     ]
 
 
@@ -29,9 +29,10 @@ class Columns:
         self._decoder, self._offset = tokenizer.decoder(prompt_ids), len(prompt)
 
     def of_output(self, output: Completion | Piece) -> Json:
-        lengths = [len(self._decoder.push(token)) for token in output.token_ids]
+        ids, logprobs, tops = _scored(output)
+        lengths = [len(self._decoder.push(token)) for token in ids]
         *offsets, self._offset = itertools.accumulate(lengths, initial=self._offset)
-        return self._columns(output.token_ids, output.logprobs or (), _tops(output), offsets)
+        return self._columns(ids, logprobs, tops, offsets)
 
     def with_prompt(self, completion: Completion) -> Json:
         ids, logprobs = completion.prompt_ids, completion.prompt_logprobs or ()
@@ -65,5 +66,7 @@ class Columns:
         }
 
 
-def _tops(output: Completion | Piece) -> list[TopLogprobs]:
-    return output.top_logprobs or [[]] * len(output.token_ids)
+def _scored(output: Completion | Piece) -> tuple[list[int], list[float], list[TopLogprobs]]:
+    """A stop string's tokens have lost their log-probabilities."""
+    count = len(logprobs := output.logprobs or [])
+    return output.token_ids[:count], logprobs, (output.top_logprobs or [[]] * count)[:count]

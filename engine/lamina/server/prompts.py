@@ -33,5 +33,5 @@ def refuse_oversized(call: Call, size: int) -> None:
     """`size` is that of one prompt, in characters or bytes."""
     context = call.llm.context
     if size > max(MOST_BYTES_FOR_A_TOKEN * context, ALWAYS_READ_BYTES):
-        cause = f"it has {size} characters, far more than fit the context of {context} tokens"
+        cause = f"the prompt is too long: it has {size} characters, and the context holds {context} tokens"
         raise Fault.at(call.subject, cause, "context_length_exceeded")

@@ -38,6 +38,7 @@ _NEGATIVES = dict.fromkeys(("max_tokens", "keep", "reasoning_budget")) | {
     "repetition_last_n": MAX_HISTORY,
     "dry_last_n": MAX_HISTORY,
 }
+_ANY_SEED = (-1, 2**32 - 1)
 # To ignore one of these would answer another question than was asked.
 _UNSUPPORTED = {
     "functions": "use tools",
@@ -111,8 +112,8 @@ def _translate(call: Call, body: Generating, options: Json) -> None:
     for name in "repetition_last_n", "dry_last_n":
         if type(options.get(name)) is int and options[name] >= call.llm.context:  # the whole context
             options[name] = min(options[name], MAX_HISTORY)
-    if type(seed := options.get("seed")) is int and -(2**63) <= seed < 0:
-        options["seed"] = None if seed == -1 else seed + 2**64
+    if type(seed := options.get("seed")) is int and (-(2**63) <= seed < 0 or seed in _ANY_SEED):
+        options["seed"] = None if seed in _ANY_SEED else seed + 2**64
     if type(options.get("top_p")) in (int, float) and options["top_p"] == 0:
         options |= {"top_p": 1.0, "top_k": 1}
     for name in "grammar", "suffix", "stop":
@@ -133,6 +134,8 @@ def _translate(call: Call, body: Generating, options: Json) -> None:
         raise Fault.at("best_of", "it is not supported; ask for n samples with their logprobs")
     if (wanted := body.response_format) and wanted.type != "text":
         schema = wanted.json_schema.definition if wanted.json_schema else wanted.definition
+        if schema == {} and wanted.type == "json_object":
+            schema = None
         if schema is None and wanted.type == "json_schema":
             raise Fault.at("response_format", "the type json_schema needs json_schema.schema")
         if "json_schema" in options:

@@ -45,6 +45,8 @@ def _check_message(message: Message, place: str) -> Message:
         if not isinstance(calls, list | tuple):
             raise LaminaError(f"{place}.tool_calls must be a list, not of type {type(calls).__name__}")
         checked["tool_calls"] = [_call(call, f"{place}.tool_calls[{at}]") for at, call in enumerate(calls)]
+    elif message["role"] in ("assistant", "tool") and "content" in message:  # such as a tool's None
+        checked.setdefault("content", "")
     elif "content" not in checked:
         raise LaminaError(f"{place} has no content")
     checked["content"] = _text(checked["content"], place) if "content" in checked else None

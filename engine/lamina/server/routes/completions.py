@@ -75,7 +75,10 @@ class Choices:
 
     def _prompt_text(self, index: int) -> str:
         given = self._prompts[index // self._generation.samples]
-        return given if isinstance(given, str) else self._tokenizer.decode(self._ids(index), special=True)
+        if isinstance(given, str):
+            return given
+        # Not `decode`, as the output may complete the last character.
+        return "".join(map(self._tokenizer.decoder(special=True).push, self._ids(index)))
 
     def _ids(self, index: int) -> list[int]:
         prompt = self._generation.requests[index // self._generation.samples]["prompt"]

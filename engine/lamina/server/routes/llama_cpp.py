@@ -12,15 +12,15 @@ from pydantic import Field
 
 from lamina.options import GenerateOptions
 from lamina.results import Completion, Piece
-from lamina.server.call import Body, Call, Calling
+from lamina.server.call import Body, Calling
 from lamina.server.generation import Generation
 from lamina.server.logprobs import by_token
 from lamina.server.prompts import refuse_oversized
 from lamina.server.replies import Json, event_stream, reply, timings
 from lamina.server.settings import Generating, as_llama_cpp, read_options
+from lamina.server.stops import find_stop
 
 router = APIRouter()
-ANY_SEED = 2**32 - 1
 STOP_TYPES = {"eos": "eos", "turn": "eos", "stop": "word", "length": "limit"}
 
 
@@ -50,16 +50,16 @@ class InfillBody(NativeBody):
 @router.post("/completions")
 async def completion(call: Calling) -> Response:
     body = call.read(CompletionBody, "prompt")
-    generation = await Generation.of_prompts(
-        call, body, _options(call, body), body.prompt, body.parse_special
-    )
+    options = read_options(call, body, GenerateOptions)
+    generation = await Generation.of_prompts(call, body, options, body.prompt, body.parse_special)
     return await _answer(generation, body)
 
 
 @router.post("/infill")
 async def infill(call: Calling) -> Response:
     body = call.read(InfillBody, "input_prefix")
-    generation = Generation(call, body, _options(call, body) | {"suffix": body.input_suffix})
+    options = read_options(call, body, GenerateOptions) | {"suffix": body.input_suffix}
+    generation = Generation(call, body, options)
     refuse_oversized(call, len(call.content))
     files = [(file.filename, file.text) for file in body.input_extra or ()]
     texts = body.input_prefix + body.prompt, body.input_suffix
@@ -67,11 +67,6 @@ async def infill(call: Calling) -> Response:
         {"prompt": await asyncio.to_thread(call.llm.tokenizer.apply_infill, *texts, files)}
     ]
     return await _answer(generation, body)
-
-
-def _options(call: Call, body: NativeBody) -> Json:
-    options = read_options(call, body, GenerateOptions)
-    return options | {"seed": None} if options.get("seed") == ANY_SEED else options
 
 
 async def _answer(generation: Generation, body: NativeBody) -> Response:
@@ -123,16 +118,10 @@ def _result(
         "truncated": ended.dropped is not None
         or (ended.stop_reason == "length" and length >= call.llm.context),
         "stop_type": STOP_TYPES[ended.stop_reason],
-        "stopping_word": _stopping_word(call, ended) if ended.stop_reason == "stop" else "",
+        "stopping_word": find_stop(tokenizer, ended).word,
         "timings": timings(ended),
     }
     return (_picked(result, body.response_fields) if body.response_fields else result) | call.notes()
-
-
-def _stopping_word(call: Call, ended: Completion) -> str:
-    text = "".join(map(call.llm.tokenizer.decoder(ended.prompt_ids, special=True).push, ended.token_ids))
-    found = [word for word in ended.settings.stop if word in text]
-    return min(found, key=lambda word: (text.index(word) + len(word), -len(word)), default="")
 
 
 def _picked(result: Json, paths: list[str]) -> Json:

@@ -16,15 +16,18 @@ MAX_DEPTH = 256  # of subschemas, through $ref
 _WHITESPACE = r" |\n[ \t]{0,40}"
 
 
-def json_rule(schema: Any) -> str:
-    """A checked `%json {...}`, from whatever `json_schema=` takes."""
+def json_rule(schema: Any, any_format: bool = False) -> str:
+    """A checked `%json {...}`, from whatever `json_schema=` takes.
+
+    With `any_format`, a `format` that cannot be enforced is a comment, as it is to most validators.
+    """
     if not isinstance(text := schema_text(schema), str):
         raise LaminaError(f"json_schema must be a dict, JSON or a pydantic class, not {type(text).__name__}")
-    return _rule_of_text(text)
+    return _rule_of_text(text, any_format)
 
 
 @functools.lru_cache(maxsize=64)
-def _rule_of_text(text: str) -> str:
+def _rule_of_text(text: str, any_format: bool) -> str:
     root = _read(text)
     parts = Subschemas(root)
     if is_deeper(MAX_DEPTH, [root], parts.parts_of):
@@ -32,6 +35,8 @@ def _rule_of_text(text: str) -> str:
     # With \u, llguidance takes "\u0061" for another property than "a", and lets it have any value.
     may_escape = not any(property_names(schema) for _, schema in parts.places())
     for place, schema in parts.places():
+        if any_format and "format" in schema and not _is_known_format(schema["format"]):
+            del schema["format"]
         for keyword, cause in loopholes(schema, may_escape):
             raise _refusal(place, keyword, cause)
     rewrite(parts)
@@ -47,6 +52,10 @@ def _rule_of_text(text: str) -> str:
 
 def _rule(schema: Schema) -> str:
     return f"%json {json.dumps(schema, ensure_ascii=False, separators=(',', ':'))}"
+
+
+def _is_known_format(name: Any) -> bool:
+    return not fault_in(f"start: {_rule({'type': 'string', 'format': name})}")
 
 
 def _read(text: str) -> Schema:

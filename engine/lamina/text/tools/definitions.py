@@ -30,7 +30,14 @@ class Toolbox:
         functions = _functions(options.tools)
         offered = [{"type": "function", "function": function} for function in functions.values()]
         schemas = {name: _closed(function["parameters"]) for name, function in functions.items()}
-        match options.tool_choice:
+        choice = options.tool_choice
+        match choice:
+            case {"allowed_tools": {"mode": "auto" | "required" as choice, "tools": allowed}}:
+                names = _functions(allowed).keys()
+                if unknown := names - schemas.keys():
+                    raise LaminaError(f"tool_choice allows {min(unknown)}, which is not among the tools")
+                schemas = {name: schemas[name] for name in names}
+        match choice:
             case "auto" | None:
                 return cls(offered, schemas, required=False, parallel=options.parallel_tool_calls)
             case "none":

@@ -95,9 +95,9 @@ class ReplyGrammar:
             try:
                 return form.notation.rule(schema, self._rules)
             except LaminaError as error:
-                raise LaminaError(f"the parameters of the tool {name}: {error}") from None
+                raise LaminaError(f"tools: the parameters of the tool {name}: {error}") from None
             except RecursionError:
-                raise LaminaError(f"the parameters of the tool {name} are nested too deeply") from None
+                raise LaminaError(f"tools: the parameters of the tool {name} are nested too deeply") from None
 
         return self._rules.recursive_rule(f"arguments of {name}", rule)
 

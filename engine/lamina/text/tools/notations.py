@@ -48,7 +48,7 @@ class Json:
     example = '{"key": "value"}'
 
     def rule(self, schema: Schema, rules: Rules) -> str:
-        return rules.rule(json_rule(schema))
+        return rules.rule(json_rule(schema, any_format=True))
 
     def read(self, tape: Tape, schema: Schema) -> Reading[str]:
         parts = [(yield from tape.expect("{"))]

@@ -43,7 +43,7 @@ _ASCII_CLASSES = {r"\d": "[0-9]", r"\w": "[0-9A-Za-z_]", "/": r"\/", "\n": r"\n"
 
 def checked(schema: Schema) -> Schema:
     """The schema as `json_rule` has checked and simplified it."""
-    return json.loads(json_rule(schema).removeprefix("%json"))
+    return json.loads(json_rule(schema, any_format=True).removeprefix("%json"))
 
 
 def branches(schema: Schema | bool, root: Schema) -> list[Schema]:
