@@ -134,3 +134,9 @@ def test_a_mesh_gives_the_results_of_one_device(mesh, tmp_path):
     printed = run_python(code, path, JAX_NUM_CPU_DEVICES=4, PYTHONPATH=Path(__file__).parents[1])
     with lamina.load(path, precision="exact") as llm:
         assert_close(json.loads(printed), mixed_batch(llm))
+
+
+@pytest.mark.parametrize(("layers", "cause"), [((1, 0), "backwards"), ((2, 5), "0 to 1"), ((-1,), "0 to 1")])
+def test_only_refuses_a_range_that_names_no_layer(llm, layers, cause):
+    with pytest.raises(lamina.LaminaError, match=cause):
+        random_control(llm, 1).only(*layers)

@@ -7,6 +7,7 @@ import select
 import signal
 import subprocess
 import sys
+import time
 
 from runtime.processes import HANG_SECONDS
 
@@ -62,6 +63,9 @@ def test_interactive_chat_outlives_ctrl_c(path):
     keyboard, terminal = pty.openpty()
     with started("chat", path, *ENDLESS, stdin=terminal) as process:
         out, err = process.stdout.fileno(), process.stderr.fileno()
+        read_until(out, b"> ")
+        time.sleep(0.5)  # Python misses a signal that comes between the prompt and the read
+        process.send_signal(signal.SIGINT)
         read_until(out, b"> ")
         os.write(keyboard, b"hi\n")
         read_until(out, b"")

@@ -3,6 +3,7 @@
 import json
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from lamina.evals.config import Config
@@ -75,6 +76,17 @@ def test_adapters_are_swept_by_name_or_by_path(parse, tmp_path):
     models = parse(f"models: [a.gguf]\nload: {options}\ntasks: [speed]").models
     assert [m.options["default_lora"] for m in models] == [None, ("fr:0.5",), ("fr", f"{tmp_path}/de.gguf")]
     assert models[0].options["adapters"] == {"fr": f"{tmp_path}/fr.gguf"}
+
+
+def test_numpy_values_count_as_plain_ones():
+    def config(limit, contexts):
+        given = {
+            "models": [{"model": "a.gguf", "context": contexts}],
+            "tasks": [{"type": "arc", "data": "d"}],
+        }
+        return json.dumps(Config.parse(Document.open(given, {"tasks.0.limit": limit})).resolved())
+
+    assert config(np.int64(3), np.array([64, 128])) == config(3, [64, 128])
 
 
 def test_resolved_adapters_are_not_swept_again(parse):

@@ -1,3 +1,5 @@
+import signal
+
 import pytest
 
 import lamina
@@ -13,3 +15,10 @@ def path(tmp_path_factory):
 def llm(path):
     with lamina.load(path) as llm:
         yield llm
+
+
+@pytest.fixture
+def interruptible():
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
+    yield
+    signal.signal(signal.SIGINT, previous)

@@ -1,5 +1,6 @@
 """Whatever ends a request early, the engine goes on."""
 
+import contextlib
 import itertools
 import signal
 import threading
@@ -44,23 +45,36 @@ def test_leaving_a_stream_cancels_it(steady, monkeypatch, leave):
     assert steps.count <= 5
 
 
-def test_an_interrupt_cancels_the_batch(steady, monkeypatch):
+@contextlib.contextmanager
+def interrupted(monkeypatch, at):
     caught = threading.Event()
 
     def interrupt():
         signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
         caught.wait(HANG_SECONDS)
 
-    steps = Steps(monkeypatch, at=5, action=interrupt)
-    previous = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
     try:
         with pytest.raises(KeyboardInterrupt):
-            steady.generate_batch(["h"] * 20, **ENDLESS)
+            yield Steps(monkeypatch, at=at, action=interrupt)
     finally:
-        signal.signal(signal.SIGINT, previous)
         caught.set()
+
+
+def test_an_interrupt_cancels_the_batch(steady, monkeypatch, interruptible):
+    with interrupted(monkeypatch, at=5) as steps:
+        steady.generate_batch(["h"] * 20, **ENDLESS)
     assert_drains(steady)
     assert steps.count == 5
+
+
+def test_an_interrupt_in_the_last_step_of_a_decode_changes_nothing(llm, monkeypatch, interruptible):
+    llm.decode(lamina.Batch([1, 2]))
+    with interrupted(monkeypatch, at=1):
+        llm.decode(lamina.Batch([3, 4]))
+    assert llm.sequences.tokens(0) == [1, 2]
+    np.testing.assert_array_equal(llm.decode(lamina.Batch([3, 4]))[-1], llm.logits([1, 2, 3, 4])[-1])
+    llm.sequences.clear()
+    assert_drains(llm)
 
 
 @pytest.mark.parametrize("at", [1, 5])

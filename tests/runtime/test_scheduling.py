@@ -101,7 +101,7 @@ def test_a_long_prompt_does_not_hold_up_a_decode(llm, monkeypatch):
     assert short.timings.total < long.timings.first_token
 
 
-def test_real_interrupts_at_random_moments(llm):
+def test_real_interrupts_at_random_moments(llm, interruptible):
     draw, wanted = random.Random(0), llm.generate("h", **SHORT)
     prompts = [random_ids(size) for size in range(1, 300, 15)]
     calls = [
@@ -110,19 +110,15 @@ def test_real_interrupts_at_random_moments(llm):
         lambda: llm.score_batch(zip(prompts, prompts, strict=True)),
         lambda: (llm.sequences.clear(), llm.decode(lamina.Batch(prompts[-1]))),
     ]
-    previous = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
-    try:
-        for call in calls * 10:
-            timer = threading.Timer(draw.uniform(0.001, 0.03), os.kill, (os.getpid(), signal.SIGINT))
-            with pytest.raises(KeyboardInterrupt):
-                timer.start()
-                while timer.is_alive():
-                    call()
-                signal.raise_signal(signal.SIGINT)  # Python drops one that falls in a finalizer
-            timer.join()
-            assert llm.generate("h", **SHORT) == wanted
-    finally:
-        signal.signal(signal.SIGINT, previous)
+    for call in calls * 10:
+        timer = threading.Timer(draw.uniform(0.001, 0.03), os.kill, (os.getpid(), signal.SIGINT))
+        with pytest.raises(KeyboardInterrupt):
+            timer.start()
+            while timer.is_alive():
+                call()
+            signal.raise_signal(signal.SIGINT)  # Python drops one that falls in a finalizer
+        timer.join()
+        assert llm.generate("h", **SHORT) == wanted
     llm.sequences.clear()
     assert_drains(llm)
 

@@ -6,6 +6,7 @@ import subprocess
 import sys
 import unicodedata
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -253,3 +254,9 @@ def test_only_a_path_or_the_command_line_names_a_file(tmp_path, refused):
 def test_options_survive_json():
     options = GenerateOptions(json_schema={"type": "string"}, scripts=["Latin"])
     assert GenerateOptions(**json.loads(json.dumps(dataclasses.asdict(options)))) == options
+
+
+def test_a_grammars_path_may_start_at_home(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (tmp_path / "a.gbnf").write_text('root ::= "a"')
+    assert ConstraintOptions(grammar=Path("~/a.gbnf")).grammar == 'root ::= "a"'

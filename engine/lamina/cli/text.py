@@ -129,7 +129,10 @@ def _typed_lines() -> Iterator[str]:
         sys.stdin.reconfigure(errors="surrogateescape")
     with contextlib.suppress(EOFError):
         while True:
-            yield input("> ")
+            try:
+                yield input("> ")
+            except KeyboardInterrupt:  # drops the line, as in a shell
+                print()
 
 
 @contextlib.contextmanager

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
+import numpy as np
 import yaml
 
 from lamina.errors import LaminaError
@@ -174,6 +175,8 @@ class Document:
     def _copy(self, value: Any, keys: Keys) -> Any:
         """Of what Python gave, which overrides must not change."""
         self._admit(keys)
+        if isinstance(value, np.ndarray | np.generic):
+            value = value.tolist()
         if isinstance(value, Mapping):
             return {str(key): self._copy(item, (*keys, str(key))) for key, item in value.items()}
         if isinstance(value, list | tuple | range):

@@ -162,6 +162,10 @@ class ControlVector(Module):
     def only(self, first: int, last: int | None = None) -> ControlVector:
         """With zeros outside the layers from `first` to `last`, both included."""
         layers = np.arange(len(self.directions))[:, None]
+        if last is not None and last < first:
+            raise LaminaError(f"the layers {first}-{last} run backwards")
+        if not 0 <= first < len(layers):
+            raise LaminaError(f"first is {first}, but the vector's layers are 0 to {len(layers) - 1}")
         kept = (layers >= first) & (layers <= (len(layers) if last is None else last))
         return ControlVector(jnp.where(kept, self.directions, 0))
 

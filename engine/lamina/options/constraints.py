@@ -23,7 +23,7 @@ def _text(value: Any) -> Any:
     if not isinstance(value, os.PathLike):
         return value
     try:
-        with Path(value).open(encoding="utf-8-sig") as file:
+        with Path(os.path.expanduser(value)).open(encoding="utf-8-sig") as file:  # noqa: PTH111
             return sys.intern(file.read(MAX_GRAMMAR_SIZE + 1))  # one copy for any number of requests
     except OSError as error:
         raise LaminaError(f"cannot read {os.fspath(value)!r}: {error.strerror}") from None

@@ -97,7 +97,7 @@ class Adapters(MutableMapping[str, Adapter]):
         for loaded, scale, layers in self.choose(others).uses:
             if loaded.is_lora:
                 found["lora"].append((loaded.adapter, scale))
-            else:
+            elif layers[0] < len(loaded.adapter.directions):
                 found["control"].append((loaded.adapter.only(layers[0], layers[-1]), scale))
         return found
 

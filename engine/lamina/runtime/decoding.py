@@ -89,8 +89,6 @@ class Decoding:
             self._histories[key].cells += stretch.cells
 
     def _flush(self) -> None:
-        if self._is_cancelled():
-            raise LaminaError("the batch was cancelled")
         plan, replicas = self._plan, self._engine.replicas
         if plan.tokens:
             plan.adapters = dict.fromkeys(plan.sequences if self._adapters else (), self._adapters)
@@ -100,7 +98,11 @@ class Decoding:
             )
             if plan.outputs:
                 self._logits.append(on_host(outputs.logits)[0, : len(plan.outputs)])
+            else:  # or every step would have started by the time that the user interrupts
+                self._engine.programs.wait()
         self._plan = Plan()
         self._pools.clear_promises()
         for key in self._earlier:
             self._pools.move_on(self._histories[key].chain, {}, self._pools.fleeting)
+        if self._is_cancelled():
+            raise LaminaError("the batch was cancelled")
