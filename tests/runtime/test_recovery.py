@@ -50,6 +50,7 @@ def interrupted(monkeypatch, at):
     caught = threading.Event()
 
     def interrupt():
+        time.sleep(0.2)  # Python misses a signal that comes just before a thread starts to wait
         signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
         caught.wait(HANG_SECONDS)
 
