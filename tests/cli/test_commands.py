@@ -126,6 +126,7 @@ def test_inspect_finds_a_nan(command, failure, tmp_path):
     assert failure("inspect", path, "--check").endswith("nan.gguf: NaN or infinity in blk.1.ffn_up.weight")
 
 
+@pytest.mark.slow
 def test_bench_runs_every_combination(command, path):
     flags = "--prompt-tokens 2 4 --output-tokens 3 --sequences 1 2 --depths 0 2 --repeats 2 --json"
     rows = strict_json(command("bench", path, *flags.split()).out)["results"]

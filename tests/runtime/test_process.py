@@ -27,6 +27,7 @@ def test_importing_starts_no_back_end_and_changes_no_setting():
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.slow
 def test_ten_loads_hold_the_memory_of_one(tmp_path):
     code = """
         import gc, mmap, pathlib, sys, threading, lamina
@@ -127,6 +128,7 @@ def test_a_fork_is_fine_until_jax_has_started(path):
     assert run_python(FORKING + code, path).split() == ["done", "refused"]
 
 
+@pytest.mark.slow
 def test_the_disk_cache(path, tmp_path):
     code = """
         import sys, jax, lamina
@@ -172,6 +174,7 @@ def test_a_clean_exit_with_the_model_open(path, ending):
     assert run_python(code, path) == "end"
 
 
+@pytest.mark.slow
 def test_jax_s_own_cache_and_mesh_do_no_harm(path, tmp_path):
     code = """
         import sys, jax, lamina

@@ -58,6 +58,7 @@ def test_a_chat_resumes(pair, tmp_path):
 
 
 @pytest.mark.parametrize("options", [{"implementation": "xla"}, {"precision": "exact"}, {"kv_cache": "q8_0"}])
+@pytest.mark.slow
 def test_another_back_end_opens_it_and_keeps_it_to_itself(path, pair, tmp_path, monkeypatch, options):
     first = pair[0].generate(PROMPT, max_tokens=4, temperature=0, **COMMON)
     pair[0].save(first, tmp_path / "state")
