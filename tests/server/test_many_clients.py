@@ -122,9 +122,9 @@ def send_one_of_a_mix(server, seed):
 
 
 def growth_over_5000_mixed_requests(server, measure):
-    """The first thousand fill the caches."""
+    """The first thousands fill the caches and the allocators' pools."""
     readings = []
-    for seeds in (range(1000), range(1000, 6000)):
+    for seeds in (range(3000), range(3000, 8000)):
         with concurrent.futures.ThreadPoolExecutor(24) as pool:
             list(pool.map(functools.partial(send_one_of_a_mix, server), seeds))
         wait_until(lambda: not server.metric("lamina:held_pages"))
