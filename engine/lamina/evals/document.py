@@ -11,6 +11,7 @@ import numpy as np
 import yaml
 
 from lamina.errors import LaminaError
+from lamina.home import expanded
 from lamina.loading.settings import file_error
 
 MAX_BYTES, MAX_VALUES, MAX_DEPTH = 1 << 18, 100_000, 32
@@ -75,7 +76,7 @@ class Document:
             return document
         if not isinstance(config, str | os.PathLike):
             raise LaminaError(f"a config is a path or a dict, not {config!r:.60}")
-        path = Path(os.path.expanduser(config))  # noqa: PTH111 (Path's raises on ~typo)
+        path = expanded(config)
         try:
             with path.open("rb") as file:
                 content = file.read(MAX_BYTES + 1)

@@ -14,6 +14,7 @@ lazy from matplotlib.figure import Figure
 from lamina.errors import LaminaError
 from lamina.evals import plots, report
 from lamina.evals.journal import writing
+from lamina.home import expanded
 from lamina.loading.settings import file_error
 
 FORMAT, VERSION = "lamina-eval", 1  # a key that is added needs no new version; one that changes does
@@ -42,7 +43,7 @@ class Results:
     @classmethod
     def open(cls, path: str | os.PathLike[str]) -> Self:
         """Read the folder of a run, or its results.json, from this release or an earlier one."""
-        file = Path(os.path.expanduser(path)).absolute()  # noqa: PTH111 (Path's raises on ~typo)
+        file = expanded(path).absolute()
         file = file / "results.json" if file.is_dir() else file
         contents = _read(file, json.loads)
         if not isinstance(contents, dict) or contents.get("format") != FORMAT:

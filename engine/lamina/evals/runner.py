@@ -6,7 +6,6 @@ import os
 import platform
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -23,6 +22,7 @@ from lamina.evals.plan import Job, Planner, Stage
 from lamina.evals.progress import progress_bar
 from lamina.evals.results import Results
 from lamina.evals.tasks import Record
+from lamina.home import expanded
 from lamina.llm import LLM
 from lamina.loading.settings import file_error
 from lamina.runtime.setup import start_jax
@@ -47,7 +47,7 @@ def run(
         raise file_error(out, "the results need a local or mounted folder, not a URL")
     start_jax()
     is_first = jax.process_index() == 0
-    folder = Path(os.path.expanduser(out)).absolute() if out and is_first else None  # noqa: PTH111
+    folder = expanded(out).absolute() if out and is_first else None
 
     with jax.set_mesh(None), contextlib.ExitStack() as stack:  # a caller's mesh is not these models'
         inputs = processes.together(lambda: Inputs(Config.parse(Document.open(config, overrides))))

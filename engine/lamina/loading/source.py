@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from lamina.errors import LaminaError
+from lamina.home import expanded
 from lamina.loading.checkpoint import Checkpoint
 from lamina.loading.listing import choose_gguf, has_safetensors
 from lamina.loading.overrides import apply_overrides
@@ -35,7 +36,7 @@ def open_checkpoint(
             checkpoint = _open_path(download(source))
             checkpoint.name = source
         else:
-            checkpoint = _open_path(Path(os.path.expanduser(source)))  # noqa: PTH111 (Path's raises on ~typo)
+            checkpoint = _open_path(expanded(source))
         checkpoint.note_files()
     except OSError as error:
         raise file_error(source, f"cannot read it: {error.strerror or error}") from error

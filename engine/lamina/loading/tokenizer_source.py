@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from lamina.home import expanded
 from lamina.loading.checkpoint import Checkpoint
 from lamina.loading.listing import CONFIG, has_own_tokenizer
 from lamina.loading.overrides import apply_overrides
@@ -23,7 +24,7 @@ def open_tokenizer(source: str | os.PathLike[str], overrides: Mapping[str, Any] 
     if not isinstance(source, str | os.PathLike) or source == "":
         return open_checkpoint(source)  # which refuses it
     try:
-        path = _expanded(source)
+        path = expanded(source)
         if isinstance(source, str) and path.suffix not in _SUFFIXES and names_repo(source):
             found = download_tokenizer(source)
             metadata = _metadata_at(found) if isinstance(found, Path) else found
@@ -42,7 +43,7 @@ def replace_tokenizer(metadata: Mapping[str, Any], name: str, tokenizer: str) ->
     size_key = f"{metadata.get('general.architecture')}.vocab_size"
     size = len(model.setting(_TOKENS, list, [])) or model.setting(size_key, int, None)
     try:
-        keys = translate_tokenizer(_expanded(tokenizer), Settings(name, {"vocab_size": size}))
+        keys = translate_tokenizer(expanded(tokenizer), Settings(name, {"vocab_size": size}))
     except OSError as error:
         raise file_error(tokenizer, f"cannot read it: {error.strerror or error}") from error
     if not keys:
@@ -54,10 +55,6 @@ def replace_tokenizer(metadata: Mapping[str, Any], name: str, tokenizer: str) ->
         if not key.startswith(("tokenizer.ggml.", "tokenizer.lamina.")) or key.endswith("_token_id")
     }
     return kept | keys
-
-
-def _expanded(path: str | os.PathLike[str]) -> Path:
-    return Path(os.path.expanduser(path))  # noqa: PTH111 (Path's raises on ~typo)
 
 
 def _metadata_at(path: Path) -> dict[str, Any]:

@@ -14,6 +14,7 @@ import numpy as np
 from gguf import GGMLQuantizationType, Keys
 
 from lamina.errors import LaminaError
+from lamina.home import expanded
 from lamina.loading.key_types import typed
 from lamina.loading.settings import file_error
 from lamina.loading.tensor import Tensor
@@ -90,7 +91,7 @@ def check_target(path: str | os.PathLike[str], *, overwrite: bool, sources: Iter
         raise LaminaError(f"the output must be the path of a file, not {path!r:.60}")
     if "://" in str(path):
         raise file_error(path, "the output must be a local or mounted file, not a URL")
-    target = Path(os.path.expanduser(path))  # noqa: PTH111 (Path's raises on ~typo)
+    target = expanded(path)
     with _writing(target):
         if str(path).endswith(os.sep) or (target.exists() and not target.is_file()):
             raise file_error(path, "the output must be a regular file, such as model.gguf")

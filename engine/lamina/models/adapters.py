@@ -14,6 +14,7 @@ import numpy as np
 from jaxtyping import Float
 
 from lamina.errors import LaminaError
+from lamina.home import expanded
 from lamina.loading import Checkpoint, open_checkpoint
 from lamina.loading.adapters import gguf_files
 from lamina.loading.adapters.base import EMBEDDING, BaseModel, Factors
@@ -229,6 +230,6 @@ def _reading(path: PathLike) -> Iterator[Path]:
     if not isinstance(path, str | os.PathLike):
         raise LaminaError(f"a path is needed, not {type(path).__name__}")
     try:
-        yield Path(os.path.expanduser(path))  # noqa: PTH111 (Path's raises on ~typo)
+        yield expanded(path)
     except OSError as error:
         raise file_error(path, f"cannot read it: {error.strerror or error}") from error

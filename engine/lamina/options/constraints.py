@@ -13,6 +13,7 @@ from pydantic import BaseModel, BeforeValidator, Field, PydanticUserError, model
 from pydantic.dataclasses import dataclass
 
 from lamina.errors import LaminaError
+from lamina.home import expanded
 
 GRAMMAR_KINDS = ("grammar", "lark", "regex", "choices", "json_schema")
 MAX_GRAMMAR_SIZE = 2**20  # characters
@@ -23,7 +24,7 @@ def _text(value: Any) -> Any:
     if not isinstance(value, os.PathLike):
         return value
     try:
-        with Path(os.path.expanduser(value)).open(encoding="utf-8-sig") as file:  # noqa: PTH111
+        with expanded(value).open(encoding="utf-8-sig") as file:
             return sys.intern(file.read(MAX_GRAMMAR_SIZE + 1))  # one copy for any number of requests
     except OSError as error:
         raise LaminaError(f"cannot read {os.fspath(value)!r}: {error.strerror}") from None

@@ -146,14 +146,15 @@ class Engine:
         self.programs.wait()
 
     def clear_prefix_cache(self, of: Completion | None = None) -> None:
-        for scheduler in self.schedulers:
-            if of is None:
-                scheduler.pools.forget()
-                continue
-            for tokens in of.prompt_ids + of.token_ids, of.cached_ids:  # these differ after a shift
-                keys = PageKeys(of.state.scope + of.state.adapters, tokens, self.budget.page_size)
-                for pool in scheduler.pools.all:
-                    pool.forget_along(keys.up_to(len(tokens)))
+        pools = [pool for scheduler in self.schedulers for pool in scheduler.pools.all]
+        if of is None:
+            for pool in pools:
+                pool.forget()
+            return
+        for tokens in of.prompt_ids + of.token_ids, of.cached_ids:  # these differ after a shift
+            keys = PageKeys(of.state.scope + of.state.adapters, tokens, self.budget.page_size)
+            for pool in pools:
+                pool.forget_along(keys.up_to(len(tokens)))
 
     def close(self) -> None:
         self.closed = True

@@ -144,10 +144,6 @@ class Pools:
         chain.spans |= {pool: pool.adopt(match) for pool, match in prefix.matches.items()}
         return chain
 
-    def forget(self) -> None:
-        for pool in self.all:
-            pool.forget()
-
     def take(self, chain: Chain) -> list[Any]:
         """For each block, the slots that the chain still holds, or its state. See `Cached.take_slots`."""
         spans = ((pool, chain.spans[pool]) for pool in self.all)

@@ -13,6 +13,7 @@ import numpy as np
 from jax.experimental import multihost_utils
 
 from lamina.errors import LaminaError
+from lamina.home import expanded
 from lamina.loading.saved.manifest import ARRAYS, MANIFEST, Manifest, locked, read_header
 from lamina.loading.settings import file_error
 
@@ -24,7 +25,7 @@ def as_folder(path: str | os.PathLike[str]) -> Path:
         raise LaminaError(f"a save needs the path of a folder, not {path!r:.60}")
     if "://" in str(path):
         raise file_error(path, "a save needs a local or mounted folder, not a URL")
-    return Path(os.path.expanduser(path)).absolute()  # noqa: PTH111 (Path's raises on ~typo)
+    return expanded(path).absolute()
 
 
 def save(path: str | os.PathLike[str], kind: str, fingerprint: str, fill: Fill) -> None:
